@@ -1,0 +1,113 @@
+//! The fio workloads of the device race. Job files and raw output are kept.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::host;
+
+pub struct Workload {
+    pub name: &'static str,
+    /// The measured job's options, and any job that runs beside it.
+    options: &'static str,
+    /// With 512-byte sectors, against default dm-crypt and against no_workqueue.
+    pub targets: [Option<f64>; 2],
+}
+
+const fn untargeted(name: &'static str, options: &'static str) -> Workload {
+    Workload { name, options, targets: [None, None] }
+}
+
+pub const WORKLOADS: [Workload; 9] = [
+    Workload { name: "4K mixed psync", options: "rw=readwrite", targets: [Some(1.2), None] },
+    Workload {
+        name: "4K random mixed, depth 32",
+        options: "rw=randrw ioengine=io_uring iodepth=32",
+        targets: [Some(1.3), Some(1.2)],
+    },
+    Workload {
+        name: "1M sequential mixed",
+        options: "rw=readwrite bs=1M",
+        targets: [Some(1.6), Some(1.6)],
+    },
+    untargeted(
+        "4K random mixed, a job per CPU",
+        "rw=randrw ioengine=io_uring iodepth=8 numjobs=$ncpus",
+    ),
+    untargeted("4K writes, each with fsync", "rw=randwrite fsync=1"),
+    untargeted(
+        "4K reads beside a bulk writer",
+        "rw=randread [bulk] new_group rw=write bs=1M ioengine=io_uring iodepth=4",
+    ),
+    untargeted("4K mixed at 10000/s", "rw=randrw rate_iops=5000"),
+    untargeted("4K mixed at 1000/s", "rw=randrw rate_iops=500"),
+    untargeted("4K mixed at 100/s", "rw=randrw rate_iops=50"),
+];
+
+/// Latency is the total, because dm-crypt without workqueues does its work during submission.
+const COMMON: &str = "[global] filename=${DEVICE} size=${SIZE} direct=1 bs=4K ioengine=psync time_based norandommap \
+    group_reporting unified_rw_reporting=1 lat_percentiles=1 percentile_list=50:99:99.9";
+
+pub struct Fio<'a> {
+    pub folder: &'a Path,
+    pub size: u64,
+    pub seconds: f64,
+}
+
+impl Fio<'_> {
+    fn execute(&self, label: &str, job: &str, device: &Path) -> Result<(Value, f64)> {
+        host::check_interrupt()?;
+        let stem: String = label
+            .chars()
+            .map(|character| if character.is_ascii_alphanumeric() { character } else { '-' })
+            .collect();
+        let (job_file, output) =
+            (self.folder.join(format!("{stem}.fio")), self.folder.join(format!("{stem}.json")));
+        fs::write(&job_file, format!("{COMMON} {job} ").replace(' ', "\n"))?;
+        let mut fio = Command::new("fio");
+        fio.args(["--output-format=json", "--eta=never"]).arg(job_file).stderr(Stdio::inherit());
+        // fio takes a colon as a separator.
+        fio.env("DEVICE", device.to_string_lossy().replace(':', "\\:"))
+            .env("SIZE", self.size.to_string());
+        let (ran, cpu) = host::with_system_cpu(|| fio.output().context("cannot run fio"))?;
+        ensure!(ran.status.success(), "fio failed on {label}");
+        fs::write(output, &ran.stdout)?;
+        Ok((serde_json::from_slice(&ran.stdout)?, cpu))
+    }
+
+    /// The CPU seconds that fio takes to start and stop.
+    pub fn overhead(&self, device: &Path) -> Result<f64> {
+        let once = || {
+            Ok(self.execute("overhead", "[nothing] rw=read time_based=0 number_ios=1", device)?.1)
+        };
+        (0..3).try_fold(f64::MAX, |least, _| once().map(|cpu: f64| cpu.min(least)))
+    }
+
+    /// A sample of [`DISK_METRICS`](crate::report::DISK_METRICS).
+    pub fn measure(
+        &self,
+        label: &str,
+        workload: &Workload,
+        device: &Path,
+        overhead: f64,
+    ) -> Result<Vec<f64>> {
+        let job = format!("runtime={:.0}ms [measured] {}", self.seconds * 1e3, workload.options);
+        let (output, cpu) = self.execute(label, &job, device)?;
+        let measured = &output["jobs"][0]["mixed"];
+        let number = |value: &Value| value.as_f64().context("fio's output lacks a figure");
+        let latency = |percentile: &str| {
+            Ok::<_, anyhow::Error>(number(&measured["lat_ns"]["percentile"][percentile])? / 1e3)
+        };
+        Ok(vec![
+            number(&measured["iops"])?,
+            number(&measured["bw_bytes"])? / 1e6,
+            latency("50.000000")?,
+            latency("99.000000")?,
+            latency("99.900000")?,
+            (cpu - overhead).max(0.0) * 1e6 / number(&measured["total_ios"])?,
+        ])
+    }
+}

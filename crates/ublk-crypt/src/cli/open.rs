@@ -1,0 +1,115 @@
+//! `open`.
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+
+use clap::Args;
+use nix::unistd::{Group, User};
+
+use super::args::{TuningArgs, block_size};
+use super::print;
+use super::unlock::UnlockArgs;
+use crate::daemon::Name;
+use crate::daemon::open::{Frontend, Plan, open};
+use crate::failure::{Context, Result};
+use crate::frontend::ublk;
+use crate::frontend::vhost_user::SocketSpec;
+use crate::sys::ExactPath;
+use crate::volume::{Location, Policy, header};
+
+#[derive(Args)]
+pub struct OpenArgs {
+    /// A file or block device, or UUID=, LABEL=, PARTUUID= or PARTLABEL=
+    pub device: PathBuf,
+    /// The volume appears as /dev/ublk-crypt/NAME
+    #[arg(required_unless_present = "test_passphrase")]
+    pub name: Option<Name>,
+    /// Only check the key
+    #[arg(long)]
+    pub test_passphrase: bool,
+    /// Stay attached, and close the volume on SIGTERM or Ctrl-C once it is unused
+    #[arg(long)]
+    pub foreground: bool,
+    /// The block size to advertise [default: the LUKS sector size]. What is laid out with a
+    /// smaller one may not mount under dm-crypt
+    #[arg(long, value_name = "BYTES", value_parser = block_size())]
+    pub logical_block_size: Option<u32>,
+    /// Serve a virtual machine on this socket, in place of making a block device
+    #[arg(long, value_name = "SOCKET", help_heading = "Virtual machines")]
+    pub vhost_user: Option<PathBuf>,
+    /// The socket's owner, by name or number
+    #[arg(long, value_name = "USER", value_parser = user, requires = "vhost_user", help_heading = "Virtual machines")]
+    pub socket_owner: Option<u32>,
+    /// The socket's group, by name or number
+    #[arg(long, value_name = "GROUP", value_parser = group, requires = "vhost_user", help_heading = "Virtual machines")]
+    pub socket_group: Option<u32>,
+    /// The socket's mode [default: 0600, or 0660 with --socket-group]
+    #[arg(long, value_name = "OCTAL", value_parser = mode, requires = "vhost_user", help_heading = "Virtual machines")]
+    pub socket_mode: Option<u32>,
+    #[command(flatten)]
+    pub unlock: UnlockArgs,
+    #[command(flatten)]
+    pub tuning: TuningArgs,
+}
+
+fn user(text: &str) -> Result<u32, &'static str> {
+    text.parse()
+        .ok()
+        .or_else(|| Some(User::from_name(text).ok()??.uid.as_raw()))
+        .ok_or("no such user")
+}
+
+fn group(text: &str) -> Result<u32, &'static str> {
+    text.parse()
+        .ok()
+        .or_else(|| Some(Group::from_name(text).ok()??.gid.as_raw()))
+        .ok_or("no such group")
+}
+
+fn mode(text: &str) -> Result<u32, &'static str> {
+    u32::from_str_radix(text, 8)
+        .ok()
+        .filter(|&mode| mode <= 0o777)
+        .ok_or("expected an octal mode, such as 0660")
+}
+
+pub fn run(arguments: OpenArgs) -> Result<()> {
+    let (device, unlock) = (&arguments.device, &arguments.unlock);
+    let location = Location::new(device, unlock.header.as_deref())?;
+    let subject = device.display().to_string();
+    let Some(name) = arguments.name.filter(|_| !arguments.test_passphrase) else {
+        let path = location.header_path();
+        let header = header::read(path)?;
+        header.check_supported().context(path.display())?;
+        return unlock.test(&header, &subject);
+    };
+    let frontend = match &arguments.vhost_user {
+        Some(socket) => Frontend::VhostUser(SocketSpec {
+            path: ExactPath::absolute(socket)?,
+            owner: arguments.socket_owner,
+            group: arguments.socket_group,
+            mode: arguments.socket_mode.unwrap_or(if arguments.socket_group.is_some() {
+                0o660
+            } else {
+                0o600
+            }),
+        }),
+        None => Frontend::Ublk { id: None, max_request: None },
+    };
+    // Nobody should type a passphrase in vain.
+    if arguments.vhost_user.is_none() && unlock.key_file.is_none() && std::io::stdin().is_terminal()
+    {
+        ublk::check_driver()?;
+    }
+    let plan = Plan {
+        name,
+        location,
+        policy: Policy { read_only: unlock.readonly, allow_discards: unlock.allow_discards },
+        logical_block_size: arguments.logical_block_size,
+        tuning: arguments.tuning.into(),
+        frontend,
+        foreground: arguments.foreground,
+    };
+    let path = open(plan, |header| unlock.volume_key(header, &subject))?;
+    print(format_args!("{}\n", path.display()))
+}

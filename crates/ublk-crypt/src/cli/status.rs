@@ -1,0 +1,97 @@
+//! `status`.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde_json::{Value, json};
+
+use super::{plain, print, print_fields, print_json};
+use crate::daemon::registry::{self, Found};
+use crate::daemon::{Name, Phase};
+use crate::failure::Result;
+
+pub fn run(name: Option<Name>, json: bool) -> Result<()> {
+    match name {
+        Some(name) if json => print_json(&describe(&registry::get(&name)?)),
+        Some(name) => print_fields(&describe(&registry::get(&name)?)),
+        None if json => print_json(&registry::all()?.iter().map(describe).collect()),
+        None => table(&registry::all()?, ["name", "state", "size", "path", "device"]),
+    }
+}
+
+pub fn table<const N: usize>(volumes: &[Found], columns: [&str; N]) -> Result<()> {
+    let rows = volumes
+        .iter()
+        .map(describe)
+        .map(|volume| columns.map(|column| plain(&volume[column])).to_vec());
+    print_rows(
+        &[columns.map(str::to_uppercase).to_vec()].into_iter().chain(rows).collect::<Vec<_>>(),
+    )
+}
+
+pub fn print_rows(rows: &[Vec<String>]) -> Result<()> {
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
+    rows.iter().try_for_each(|row| {
+        let cells: Vec<_> =
+            row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        print(format_args!("{}\n", cells.join("  ").trim_end()))
+    })
+}
+
+pub fn state(found: &Found) -> &'static str {
+    match (found.record.phase, found.keeper_alive, found.server_alive) {
+        (Phase::Failed, ..) => "failed",
+        (_, false, true) => "unsupervised",
+        (_, false, false) => "dead",
+        (Phase::Opening, ..) => "opening",
+        (Phase::Suspended, ..) => "suspended",
+        (Phase::Active, _, true) if found.record.server_pid.is_some() => "active",
+        (Phase::Active, ..) => "recovering",
+    }
+}
+
+fn describe(found: &Found) -> Value {
+    let record = &found.record;
+    let shared = found.folder.shared().ok();
+    let flush_failed = shared.as_ref().is_some_and(|shared| shared.flush_failed.load(Relaxed));
+    let reason = match state(found) {
+        "unsupervised" => {
+            Some("the keeper has died, so a crash of the server would not be repaired")
+        }
+        "dead" => Some(
+            "the keeper and the server have died; run the same `open` command again, or `close --force`",
+        ),
+        _ => record.trouble.as_deref().or(flush_failed
+            .then_some("a flush failed, so every flush fails until the volume is reopened")),
+    };
+    let disk = record.disk();
+    json!({
+        "name": record.name,
+        "state": state(found),
+        "reason": reason,
+        "path": record.path().to_string_lossy(),
+        "frontend": if disk.is_some() { "ublk" } else { "vhost-user" },
+        "block_device": disk.map(|disk| disk.block_path()),
+        "device": record.location.device.to_string_lossy(),
+        "header": record.location.header.as_ref().map(|header| header.to_string_lossy()),
+        "uuid": record.uuid,
+        "size": record.properties.size,
+        "offset": record.geometry.data_offset,
+        "sector_size": record.geometry.sector_size,
+        "logical_block_size": record.properties.logical_block_size,
+        "cipher": "aes-xts-plain64",
+        "key_bits": record.key_bits,
+        "engine": record.engine,
+        "read_only": record.properties.policy.read_only,
+        "allow_discards": record.properties.policy.allow_discards,
+        "access": record.access,
+        "queues": disk.map(|disk| disk.shape.queues).or(record.tuning.queues),
+        "queue_depth": disk.map(|disk| disk.shape.depth).or(record.tuning.depth),
+        "cpus": record.tuning.cpus.as_ref().map(ToString::to_string),
+        "poll": record.tuning.poll_micros,
+        "restarts": shared.map(|shared| shared.restarts.load(Relaxed)),
+        "keeper_pid": found.keeper_alive.then_some(record.keeper_pid),
+        "server_pid": record.server_pid.filter(|_| found.server_alive),
+    })
+}

@@ -1,0 +1,322 @@
+//! From cryptsetup's unlocking options to a volume key.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Read, Seek, SeekFrom};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use clap::Args;
+
+use super::{tell, terminal};
+use crate::failure::{Context, Exit, Failure, Result};
+use crate::luks::{self, Header, Keyslot};
+use crate::secret::{Secret, keyring};
+
+const KEY_FILE_LIMIT: usize = 8 << 20;
+
+#[derive(Args, Clone, Default)]
+#[command(next_help_heading = "Unlocking")]
+pub struct UnlockArgs {
+    /// Take every byte of this file as the passphrase; - is standard input
+    #[arg(short = 'd', long, value_name = "FILE")]
+    pub key_file: Option<PathBuf>,
+    /// Skip this many bytes of the key file
+    #[arg(long, value_name = "BYTES")]
+    pub keyfile_offset: Option<u64>,
+    /// Read exactly this many bytes of the key file
+    #[arg(short = 'l', long, value_name = "BYTES")]
+    pub keyfile_size: Option<u32>,
+    /// Take the passphrase from this key of the kernel keyring
+    #[arg(long, value_name = "NAME", conflicts_with = "key_file")]
+    pub key_description: Option<String>,
+    /// Try only this keyslot
+    #[arg(short = 'S', long, value_name = "N")]
+    pub key_slot: Option<u32>,
+    /// Read the LUKS header from this file or device
+    #[arg(long, value_name = "FILE")]
+    pub header: Option<PathBuf>,
+    /// Use the volume key in this file, and no passphrase
+    #[arg(long, alias = "master-key-file", value_name = "FILE")]
+    pub volume_key_file: Option<PathBuf>,
+    /// Use the volume key in the kernel keyring, such as %user:NAME
+    #[arg(long, value_name = "KEY", conflicts_with = "volume_key_file")]
+    pub volume_key_keyring: Option<String>,
+    /// The volume key's size, needed only if the header has no keyslot
+    #[arg(short = 's', long, value_name = "BITS")]
+    pub key_size: Option<u32>,
+    /// Try only this luks2-keyring token
+    #[arg(long, value_name = "N")]
+    pub token_id: Option<u32>,
+    /// Do not ask for a passphrase if no token works
+    #[arg(long)]
+    pub token_only: bool,
+    /// Attempts at a terminal [default: 3]
+    #[arg(short = 'T', long, value_name = "N")]
+    pub tries: Option<u32>,
+    /// Give up on the prompt after this long
+    #[arg(short = 't', long, value_name = "SECONDS")]
+    pub timeout: Option<u64>,
+    /// Refuse any other kind of volume
+    #[arg(short = 'M', long = "type", value_name = "TYPE", value_parser = ["luks", "luks1", "luks2"])]
+    pub kind: Option<String>,
+    /// Never write to the volume
+    #[arg(short = 'r', long)]
+    pub readonly: bool,
+    /// Pass discards down, which shows anyone with the disk which blocks are free
+    #[arg(long)]
+    pub allow_discards: bool,
+    /// Ask for no confirmation
+    #[arg(short = 'q', long)]
+    pub batch_mode: bool,
+    /// dm-crypt's options that have nothing to change here.
+    #[arg(long = "perf-same_cpu_crypt", hide = true, action = clap::ArgAction::Count, aliases = [
+        "perf-submit_from_crypt_cpus", "perf-no_read_workqueue", "perf-no_write_workqueue",
+        "perf-high_priority", "disable-keyring", "disable-external-tokens", "verbose",
+    ], short = 'v')]
+    pub ignored: u8,
+    #[arg(skip)]
+    pub asking: Asking,
+}
+
+/// Where a passphrase comes from when no option gives one.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Asking {
+    #[default]
+    Stdin,
+    /// Standard input carries data.
+    Terminal,
+    /// systemd's password agents.
+    Agent,
+    Nobody,
+}
+
+impl UnlockArgs {
+    /// `subject` names the volume in a prompt.
+    pub fn volume_key(&self, header: &Header, subject: &str) -> Result<Secret> {
+        self.check(header)?;
+        if let Some(key) = self.given_volume_key(header)? {
+            header.check_volume_key(&key)?;
+            return Ok(key);
+        }
+        let slots = header.candidates(self.key_slot)?;
+        match self.try_tokens(header, &slots) {
+            Some(key) => Ok(key),
+            None if self.token_only => Err(Exit::Invalid
+                .because("no luks2-keyring token opens the volume; is its key in the keyring?")),
+            None => self.try_passphrases(&slots, subject),
+        }
+    }
+
+    /// As with cryptsetup, this alone accepts an unbound keyslot, and only if it is named.
+    pub fn test(&self, header: &Header, subject: &str) -> Result<()> {
+        match header.keyslots.iter().find(|slot| Some(slot.id) == self.key_slot && !slot.bound) {
+            Some(unbound) => {
+                self.check(header).and_then(|()| self.try_passphrases(&[unbound], subject))
+            }
+            None => self.volume_key(header, subject),
+        }
+        .map(drop)
+    }
+
+    fn check(&self, header: &Header) -> Result<()> {
+        header.check_supported()?;
+        if self
+            .kind
+            .as_ref()
+            .is_some_and(|kind| kind != "luks" && *kind != format!("luks{}", header.version))
+        {
+            return Err(Exit::Invalid
+                .because(format_args!("this is a LUKS{} volume; change --type", header.version)));
+        }
+        header.warning.as_deref().map(tell);
+        Ok(())
+    }
+
+    fn given_volume_key(&self, header: &Header) -> Result<Option<Secret>> {
+        if let Some(description) = &self.volume_key_keyring {
+            return from_keyring(description).map(Some);
+        }
+        let Some(path) = &self.volume_key_file else { return Ok(None) };
+        let size = header.key_size().or(self.key_size.map(|bits| bits / 8));
+        let (key, _) =
+            Secret::read(open_key_file(path)?, size.unwrap_or(64).min(64) as usize, None)
+                .map_err(unreadable(path))?;
+        match size {
+            Some(size) if key.len() != size as usize => Err(Exit::Invalid.because(format_args!(
+                "{} is shorter than the volume key's {size} bytes",
+                path.display()
+            ))),
+            _ => Ok(Some(key)),
+        }
+    }
+
+    fn try_tokens(&self, header: &Header, slots: &[&Keyslot]) -> Option<Secret> {
+        // A key that the user names goes before any token.
+        let named = self.key_file.is_some() || self.key_description.is_some();
+        let wanted = |id| self.token_id.map_or(!named || self.token_only, |only| only == id);
+        header.tokens.iter().filter(|token| wanted(token.id)).find_map(|token| {
+            let passphrase = keyring::read(token.key_description.as_ref()?).ok()?;
+            let its_slots: Vec<_> =
+                slots.iter().copied().filter(|slot| token.keyslots.contains(&slot.id)).collect();
+            unlock(&its_slots, &passphrase).ok()
+        })
+    }
+
+    fn try_passphrases(&self, slots: &[&Keyslot], subject: &str) -> Result<Secret> {
+        let mut tries_left = self.tries.unwrap_or(3);
+        loop {
+            let (passphrase, typed) = self.passphrase(subject)?;
+            tries_left = tries_left.saturating_sub(1);
+            match unlock(slots, &passphrase) {
+                Err(error @ luks::Error::WrongPassphrase { .. }) if typed && tries_left > 0 => {
+                    tell(&error.to_string())
+                }
+                Err(error @ luks::Error::WrongPassphrase { .. }) => {
+                    return Err(
+                        Exit::Denied.because(format_args!("{error}; {}", hint(&passphrase)))
+                    );
+                }
+                other => return Ok(other?),
+            }
+        }
+    }
+
+    /// Also tells whether a person typed it, and so may try again.
+    fn passphrase(&self, subject: &str) -> Result<(Secret, bool)> {
+        if let Some(description) = &self.key_description {
+            return Ok((from_keyring(description)?, false));
+        }
+        let prompt = format!("Enter passphrase for {subject}: ");
+        let no_source = || {
+            Exit::Invalid.because("there is nobody to ask for a passphrase; use --key-file FILE")
+        };
+        let input =
+            match (self.key_file.as_deref().filter(|path| *path != Path::new("-")), self.asking) {
+                (Some(path), _) => {
+                    return Ok((self.read_key(open_key_file(path)?, path, None)?, false));
+                }
+                (None, Asking::Stdin) => terminal::raw_stdin()?,
+                (None, Asking::Terminal) if self.key_file.is_none() => {
+                    terminal::controlling_terminal().map_err(|_| no_source())?
+                }
+                (None, Asking::Agent) => return Ok((self.ask_agent(&prompt, subject)?, true)),
+                (None, _) => return Err(no_source()),
+            };
+        if !input.is_terminal() {
+            let terminator = self.key_file.is_none().then_some(b'\n');
+            return Ok((self.read_key(input, "standard input".as_ref(), terminator)?, false));
+        }
+        if self.keyfile_offset.is_some_and(|offset| offset > 0) {
+            return Err(Exit::Invalid.because("--keyfile-offset cannot be used with a terminal"));
+        }
+        let limit = self.timeout.filter(|&seconds| seconds > 0).map(Duration::from_secs);
+        Ok((terminal::ask_secret(&input, &prompt, limit)?, true))
+    }
+
+    fn read_key(&self, mut source: File, path: &Path, terminator: Option<u8>) -> Result<Secret> {
+        let invalid = |problem: &str| {
+            Err(Exit::Invalid.because(format_args!("{} {problem}", path.display())))
+        };
+        let regular = source
+            .metadata()
+            .ok()
+            .filter(|found| found.is_file() && path != Path::new("standard input"));
+        let offset = self.keyfile_offset.unwrap_or(0);
+        let skipped = match source.seek(SeekFrom::Current(offset.try_into().unwrap_or(i64::MAX))) {
+            Ok(_) => regular.as_ref().map_or(offset, |found| found.len().min(offset)),
+            Err(_) => discard(&mut source, offset).map_err(unreadable(path))?,
+        };
+        if skipped < offset {
+            return invalid("is shorter than --keyfile-offset");
+        }
+        let exact = self.keyfile_size.filter(|&size| size > 0).map(|size| size as usize);
+        let (key, terminated) =
+            Secret::read(source, exact.unwrap_or(KEY_FILE_LIMIT + 1), terminator)
+                .map_err(unreadable(path))?;
+        match exact {
+            Some(size) if key.len() < size => invalid("is shorter than --keyfile-size"),
+            None if key.len() > KEY_FILE_LIMIT => {
+                invalid("is over the limit of 8 MiB; use --keyfile-size")
+            }
+            None if key.is_empty() && !terminated && regular.is_none() => {
+                invalid("gave no passphrase")
+            }
+            _ => Ok(key),
+        }
+    }
+
+    fn ask_agent(&self, prompt: &str, subject: &str) -> Result<Secret> {
+        let mut agent = Command::new("systemd-ask-password")
+            .args(["-n", "--no-tty", "--icon=drive-harddisk", "--credential=cryptsetup.passphrase"])
+            .args([
+                format!("--id=ublk-crypt:{subject}"),
+                format!("--timeout={}", self.timeout.unwrap_or(0)),
+            ])
+            .arg(prompt.trim_end())
+            .stdout(Stdio::piped())
+            .spawn()
+            .context("cannot run systemd-ask-password")?;
+        let answer = File::from(OwnedFd::from(agent.stdout.take().expect("it was piped")));
+        let (passphrase, _) = Secret::read(answer, KEY_FILE_LIMIT, None)?;
+        match agent.wait()?.success() {
+            true => Ok(passphrase),
+            false => Err(Exit::Invalid.because("no passphrase was entered")),
+        }
+    }
+}
+
+/// What is skipped may be another volume's key, so it passes through secret memory too.
+fn discard(source: &mut File, count: u64) -> io::Result<u64> {
+    let mut scratch = Secret::zeroed(4096)?;
+    let mut rest = source.take(count);
+    while rest.read(&mut scratch)? > 0 {}
+    Ok(count - rest.limit())
+}
+
+fn unlock(slots: &[&Keyslot], passphrase: &[u8]) -> Result<Secret, luks::Error> {
+    let spinner = terminal::spinner();
+    luks::unlock(slots, passphrase, |slot| {
+        spinner.set_message(format!("Trying keyslot {}", slot.id))
+    })
+}
+
+fn hint(passphrase: &[u8]) -> &'static str {
+    match passphrase {
+        [0xef, 0xbb, 0xbf, ..] | [0xff, 0xfe, ..] => {
+            "it starts with a byte order mark, which counts as part of it"
+        }
+        [.., b'\r', b'\n'] | [.., b'\r'] => {
+            "it ends with a Windows newline, which counts as part of it"
+        }
+        [.., b'\n'] => {
+            "the key file ends with a newline, which counts as part of it (`printf %s` writes none)"
+        }
+        _ => "check it and try again",
+    }
+}
+
+fn unreadable(path: &Path) -> impl Fn(io::Error) -> Failure {
+    move |error| {
+        let exit =
+            if error.kind() == io::ErrorKind::OutOfMemory { Exit::NoMemory } else { Exit::Invalid };
+        exit.because(format_args!("cannot read the key from {}: {error}", path.display()))
+    }
+}
+
+fn open_key_file(path: &Path) -> Result<File> {
+    File::open(path).map_err(unreadable(path))
+}
+
+fn from_keyring(description: &str) -> Result<Secret> {
+    let name = description
+        .strip_prefix("%user:")
+        .or(description.strip_prefix("%:"))
+        .unwrap_or(description);
+    keyring::read(name).map_err(|error| {
+        Exit::Invalid.because(format_args!(
+            "cannot read the key {name} from the kernel keyring ({error}); it must be of type user"
+        ))
+    })
+}

@@ -1,0 +1,117 @@
+//! Versioned JSON messages between our processes, with descriptors and keys beside them.
+
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::secret::Secret;
+use crate::sys::{receive_exact, send_all, with_descriptors};
+
+/// Raise this when an older or newer process would misread a message, the record or the counters.
+pub(super) const VERSION: u32 = 1;
+const MAX_MESSAGE: u32 = 4 << 20;
+
+pub(super) struct Channel(UnixStream);
+
+impl Channel {
+    pub fn pair() -> io::Result<(Self, Self)> {
+        UnixStream::pair().map(|(near, far)| (Self(near), Self(far)))
+    }
+
+    /// The channel that our parent gave us as standard input.
+    pub fn inherited() -> io::Result<Self> {
+        let channel = io::stdin().as_fd().try_clone_to_owned()?;
+        nix::unistd::dup2_stdin(std::fs::File::open("/dev/null")?)?;
+        Ok(channel.into())
+    }
+
+    pub fn set_patience(&self, limit: Option<Duration>) -> io::Result<()> {
+        self.0.set_read_timeout(limit)?;
+        self.0.set_write_timeout(limit)
+    }
+
+    pub fn send(&self, message: &impl Serialize) -> io::Result<()> {
+        let (json, descriptors) = with_descriptors(Vec::new(), || serde_json::to_vec(message));
+        let json = json?;
+        let header = [VERSION, json.len() as u32].map(u32::to_le_bytes);
+        send_all(&self.0, &[header.as_flattened(), &json].concat(), &descriptors)
+    }
+
+    pub fn receive<T: DeserializeOwned>(&self) -> io::Result<T> {
+        let mut descriptors = Vec::new();
+        let mut header = [[0; 4]; 2];
+        receive_exact(&self.0, header.as_flattened_mut(), &mut descriptors)?;
+        let [version, len] = header.map(u32::from_le_bytes);
+        if version != VERSION || len > MAX_MESSAGE {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, other_version(version)));
+        }
+        let mut json = vec![0; len as usize];
+        receive_exact(&self.0, &mut json, &mut descriptors)?;
+        Ok(with_descriptors(descriptors, || serde_json::from_slice(&json)).0?)
+    }
+
+    /// Straight from locked memory, with no copy in this process.
+    pub fn send_key(&self, key: &[u8]) -> io::Result<()> {
+        self.send(&(key.len() as u8))?;
+        send_all(&self.0, key, &[])
+    }
+
+    pub fn receive_key(&self) -> io::Result<Secret> {
+        let mut key = Secret::zeroed(self.receive::<u8>()?.into())?;
+        (&self.0).read_exact(&mut key)?;
+        Ok(key)
+    }
+}
+
+pub(super) fn other_version(version: u32) -> String {
+    format!(
+        "this volume's processes speak version {version} and this program {VERSION}; close it with the program that opened it"
+    )
+}
+
+impl From<OwnedFd> for Channel {
+    fn from(socket: OwnedFd) -> Self {
+        Self(socket.into())
+    }
+}
+
+impl From<Channel> for OwnedFd {
+    fn from(channel: Channel) -> Self {
+        channel.0.into()
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::Fd;
+
+    #[test]
+    fn more_descriptors_than_one_system_call_takes_arrive_in_order() {
+        let (near, far) = Channel::pair().unwrap();
+        let files =
+            ["/dev/null", "/dev/zero"].map(|path| Fd::new(std::fs::File::open(path).unwrap()));
+        near.send(&(0..600).map(|index| files[index % 2].clone()).collect::<Vec<_>>()).unwrap();
+        let received: Vec<Fd> = far.receive().unwrap();
+        let lengths: Vec<_> =
+            received.iter().map(|file| (&**file).read(&mut [0]).unwrap()).collect();
+        assert_eq!(lengths, [0, 1].repeat(300));
+    }
+
+    #[test]
+    fn another_version_is_refused_by_name() {
+        let (near, far) = Channel::pair().unwrap();
+        send_all(&near.0, &[9, 0, 0, 0, 1, 0, 0, 0, b'1'], &[]).unwrap();
+        assert!(far.receive::<u8>().unwrap_err().to_string().contains("version 9"));
+    }
+}

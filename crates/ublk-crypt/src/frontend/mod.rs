@@ -1,0 +1,21 @@
+//! Each front end turns one protocol into queue requests. None ciphers or touches the store.
+
+pub mod stream;
+pub mod ublk;
+pub mod vhost_user;
+
+use serde::{Deserialize, Serialize};
+
+use crate::volume::Policy;
+
+/// The I/O buffers of all of a volume's queues fit in this, unless options ask for more.
+const BUFFER_BUDGET: usize = 32 << 20;
+
+/// What a client sees of a disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Properties {
+    pub size: u64,
+    pub logical_block_size: u32,
+    pub physical_block_size: u32,
+    pub policy: Policy,
+}

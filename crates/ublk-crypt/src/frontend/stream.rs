@@ -1,0 +1,149 @@
+//! `export` and `import`: plaintext to or from a file or pipe, front to back.
+
+use std::io::{self, Read, Write};
+
+use crate::failure::{Context, Exit, Result};
+use crate::queue::{Config, Event, Layout, Op, Outcome, Queue, Request, SECTOR, Tag};
+use crate::volume::{Access, Volume};
+
+const CHUNK: usize = 512 << 10;
+
+/// Chunks in flight, which take their tags in rotation and are waited for in order.
+struct Pipeline<'a> {
+    queue: Queue<'a>,
+    /// For each tag, its request and, once it has finished, the outcome.
+    chunks: Vec<Option<(Request, Option<Outcome>)>>,
+}
+
+impl<'a> Pipeline<'a> {
+    fn new(volume: &'a Volume, access: Access) -> Result<Self> {
+        // Inline I/O is done when it returns, and one buffer stays in the cache.
+        let depth = if access == Access::Inline { 1 } else { 16 };
+        let layout = Layout::PerTag { size: CHUNK, registered: false };
+        let mut queue = Queue::new(volume, Config { index: 0, depth, layout, access })?;
+        queue.enable(None)?;
+        Ok(Self { queue, chunks: vec![None; depth.into()] })
+    }
+
+    fn tags(&self) -> impl Iterator<Item = Tag> + Clone + use<> {
+        0..self.chunks.len() as Tag
+    }
+
+    fn start(&mut self, tag: Tag, op: Op, offset: u64, len: u64) {
+        let request = Request { op, sector: offset / SECTOR, len, durable: false };
+        self.chunks[usize::from(tag)] = Some((request, None));
+        self.queue.submit(tag, request);
+        self.queue.poll();
+    }
+
+    /// Waits for the tag's request, if it has one, and returns its length.
+    fn finish(&mut self, tag: Tag) -> Result<Option<usize>> {
+        loop {
+            while let Some(Event::Finished(done, outcome)) = self.queue.next_event() {
+                self.chunks[usize::from(done)].as_mut().expect("the tag was started").1 =
+                    Some(outcome);
+            }
+            match self.chunks[usize::from(tag)] {
+                None => return Ok(None),
+                Some((_, None)) => self.queue.wait(),
+                Some((request, Some(outcome))) => {
+                    self.chunks[usize::from(tag)] = None;
+                    let (op, offset) = (request.op, request.sector * SECTOR);
+                    outcome
+                        .context(format_args!("{op:?} failed at byte {offset} of the volume"))?;
+                    return Ok(Some(request.len as usize));
+                }
+            }
+        }
+    }
+
+    fn run_alone(&mut self, tag: Tag, op: Op, offset: u64, len: u64) -> Result<()> {
+        self.start(tag, op, offset, len);
+        self.finish(tag).map(drop)
+    }
+
+    fn drain(&mut self) -> Result<()> {
+        self.tags().try_for_each(|tag| self.finish(tag).map(drop))
+    }
+
+    /// Writes `bytes` at the start of a sector, and keeps the rest of it.
+    fn write_partial_sector(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.run_alone(0, Op::Read, offset, SECTOR)?;
+        self.queue.buffer(0)[..bytes.len()].copy_from_slice(bytes);
+        self.run_alone(0, Op::Write, offset, SECTOR)
+    }
+}
+
+/// Writes all of the volume's plaintext to `output`, telling `progress` the bytes done so far.
+pub fn export(
+    volume: &Volume,
+    mut output: impl Write,
+    mut progress: impl FnMut(u64),
+) -> Result<()> {
+    // The page cache reads ahead of a sequential reader, and may already hold the data.
+    let mut pipeline = Pipeline::new(volume, Access::Inline)?;
+    let size = volume.shared.size();
+    for offset in (0..size).step_by(CHUNK) {
+        let len = (size - offset).min(CHUNK as u64);
+        pipeline.run_alone(0, Op::Read, offset, len)?;
+        output
+            .write_all(&pipeline.queue.buffer(0)[..len as usize])
+            .context("cannot write the output")?;
+        progress(offset + len);
+    }
+    Ok(())
+}
+
+/// Writes all of `input` to the start of the volume and flushes it. Returns how much that was.
+pub fn import(volume: &Volume, mut input: impl Read, mut progress: impl FnMut(u64)) -> Result<u64> {
+    let access = match volume.store.best_access(volume.geometry.data_offset, SECTOR as u32) {
+        Access::Direct => Access::Direct,
+        _ => Access::Inline,
+    };
+    let mut pipeline = Pipeline::new(volume, access)?;
+    let size = volume.shared.size();
+    let mut written = 0;
+    for tag in pipeline.tags().cycle() {
+        pipeline.finish(tag)?;
+        let room = (size - written).min(CHUNK as u64) as usize;
+        let buffer = &mut pipeline.queue.buffer(tag)[..room];
+        let filled = fill(&mut input, buffer)
+            .context(format_args!("cannot read the input after {written} bytes"))?;
+        let whole = filled - filled % SECTOR as usize;
+        let tail = (whole < filled)
+            .then(|| crate::secret::Secret::copy_of(&buffer[whole..filled]))
+            .transpose()?;
+        pipeline.start(tag, Op::Write, written, whole as u64);
+        if let Some(tail) = tail {
+            pipeline.drain()?;
+            pipeline.write_partial_sector(written + whole as u64, &tail)?;
+        }
+        written += filled as u64;
+        progress(written);
+        if filled < CHUNK {
+            break;
+        }
+    }
+    pipeline.drain()?;
+    pipeline.run_alone(0, Op::Flush, 0, 0)?;
+    if written == size && fill(&mut input, &mut [0]).context("cannot read the input")? > 0 {
+        return Err(Exit::Invalid.because(format_args!(
+            "the input is larger than the volume; only its first {written} bytes were written"
+        )));
+    }
+    Ok(written)
+}
+
+/// Reads until the buffer is full or the input ends.
+fn fill(input: &mut impl Read, buffer: &mut [u8]) -> io::Result<usize> {
+    let mut filled = 0;
+    while filled < buffer.len() {
+        match input.read(&mut buffer[filled..]) {
+            Ok(0) => break,
+            Ok(count) => filled += count,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(filled)
+}

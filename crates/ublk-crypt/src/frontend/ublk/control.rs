@@ -1,0 +1,140 @@
+//! Commands on /dev/ublk-control.
+//!
+//! These use libublk's bindings, but not its controller: that can start a disk only for its own
+//! process, and cannot give up on a command whose server has died.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use io_uring::{IoUring, opcode, squeue, types};
+use libublk_rs_sys::{self as ublk, ublksrv_ctrl_cmd};
+use nix::errno::Errno;
+
+use crate::failure::{Context, Exit, Result};
+use crate::queue::explain_setup;
+use crate::sys::first_ready;
+
+const PATH: &str = "/dev/ublk-control";
+pub(super) const ANY_ID: u32 = u32::MAX;
+
+/// Loads the driver if need be, and says what to do if it cannot be used.
+pub fn check_driver() -> Result<()> {
+    if !Path::new(PATH).exists() {
+        let _ = Command::new("modprobe").arg("ublk_drv").stderr(Stdio::null()).status();
+    }
+    open().map_err(|error| match error.kind() {
+        io::ErrorKind::PermissionDenied => Exit::Denied.because("ublk devices need root; use sudo, or --vhost-user"),
+        _ => Exit::Invalid.because(
+            "the ublk driver is not available; run `sudo modprobe ublk_drv` (Linux 6.6 or later), or use --vhost-user",
+        ),
+    })?;
+    IoUring::new(1).map_err(explain_setup)?;
+    Ok(())
+}
+
+pub(super) fn driver_features() -> Result<u64> {
+    let mut features = 0u64;
+    exchange(ublk::UBLK_U_CMD_GET_FEATURES, ANY_ID, 0, &mut features)
+        .context("cannot query the ublk driver; Linux 6.6 or later is needed")?;
+    Ok(features)
+}
+
+fn open() -> io::Result<File> {
+    File::options().read(true).write(true).open(PATH)
+}
+
+/// Plain data that the driver may read or overwrite.
+///
+/// # Safety
+///
+/// Every bit pattern must be a valid value.
+pub(super) unsafe trait Payload {}
+// SAFETY: integers only.
+unsafe impl Payload for u64 {}
+// SAFETY: integers only.
+unsafe impl Payload for [u64; 16] {}
+// SAFETY: integers only.
+unsafe impl Payload for ublk::ublksrv_ctrl_dev_info {}
+// SAFETY: integers only.
+unsafe impl Payload for ublk::ublk_params {}
+
+/// A command with a buffer. These never wait for a server.
+pub(super) fn exchange<T: Payload>(
+    op: u32,
+    id: u32,
+    data: u64,
+    payload: &mut T,
+) -> nix::Result<()> {
+    let (addr, len) = (&raw mut *payload as u64, size_of::<T>() as u16);
+    // SAFETY: with nothing to make it give up, `run` returns only once the driver is done.
+    unsafe {
+        run(
+            op,
+            ublksrv_ctrl_cmd { dev_id: id, data: [data], addr, len, ..Default::default() },
+            None,
+            None,
+        )
+    }
+}
+
+/// A command that may wait. It is abandoned after `limit`, or when `unless` becomes readable.
+pub(super) fn order(
+    op: u32,
+    id: u32,
+    data: u64,
+    unless: Option<BorrowedFd<'_>>,
+    limit: Duration,
+) -> nix::Result<()> {
+    // SAFETY: the command points to no memory.
+    unsafe {
+        run(
+            op,
+            ublksrv_ctrl_cmd { dev_id: id, data: [data], ..Default::default() },
+            unless,
+            Some(limit),
+        )
+    }
+}
+
+unsafe fn run(
+    op: u32,
+    command: ublksrv_ctrl_cmd,
+    unless: Option<BorrowedFd<'_>>,
+    limit: Option<Duration>,
+) -> nix::Result<()> {
+    let errno = |error: io::Error| Errno::from_raw(error.raw_os_error().unwrap_or(libc::EIO));
+    let control = open().map_err(errno)?;
+    // Dropping the ring interrupts the command.
+    let mut ring = IoUring::<squeue::Entry128>::builder().build(1).map_err(errno)?;
+    let mut bytes = [0; 80];
+    // SAFETY: the command fits in the array, and the caller vouches for what it points to.
+    unsafe {
+        bytes
+            .as_mut_ptr()
+            .cast::<ublksrv_ctrl_cmd>()
+            .write_unaligned(ublksrv_ctrl_cmd { queue_id: u16::MAX, ..command });
+        let entry = opcode::UringCmd80::new(types::Fd(control.as_raw_fd()), op).cmd(bytes).build();
+        ring.submission().push(&entry).expect("the ring is empty");
+    }
+    ring.submit().map_err(errno)?;
+    loop {
+        if let Some(completion) = ring.completion().next() {
+            return if completion.result() < 0 {
+                Err(Errno::from_raw(-completion.result()))
+            } else {
+                Ok(())
+            };
+        }
+        // SAFETY: the ring outlives the borrow.
+        let completions = unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) };
+        match first_ready(&[Some(completions), unless], limit) {
+            Ok(None) => return Err(Errno::ETIMEDOUT),
+            Ok(Some(1)) => return Err(Errno::ECANCELED),
+            Ok(Some(_)) | Err(_) => {}
+        }
+    }
+}

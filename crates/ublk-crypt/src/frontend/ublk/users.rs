@@ -1,0 +1,57 @@
+//! Finding out whether a disk is in use. The kernel would stop it all the same.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use crate::failure::{Context, Exit, Result};
+use crate::sys::file::FileId;
+use crate::sys::retry_for;
+
+/// udev opens a disk for a moment after each change.
+const PROBE_TIME: Duration = Duration::from_secs(1);
+
+pub(super) fn claim_if_unused(path: &Path) -> Result<File> {
+    retry_for(PROBE_TIME, || claim(path).ok()).map_or_else(|| claim(path), Ok)
+}
+
+fn claim(path: &Path) -> Result<File> {
+    let busy = |how: &str| Exit::Busy.because(format_args!("the device is in use: {how}"));
+    let disk = match File::options().read(true).custom_flags(libc::O_EXCL).open(path) {
+        Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
+            return Err(busy("it is mounted or held by LVM or the like; unmount it first"));
+        }
+        other => other.context(path.display())?,
+    };
+    let parts = with_partitions(path);
+    if let Some(name) = parts.iter().find_map(|part| part.loop_device()) {
+        return Err(busy(&format!("it backs /dev/{name}; detach that first")));
+    }
+    match opener(&parts) {
+        Some(pid) => Err(busy(&format!("process {pid} has it open; end that first"))),
+        None => Ok(disk),
+    }
+}
+
+fn with_partitions(path: &Path) -> Vec<FileId> {
+    let name = path.file_name().unwrap_or_default();
+    let children = fs::read_dir(Path::new("/sys/block").join(name)).into_iter().flatten().flatten();
+    let partitions = children.filter(|child| child.path().join("partition").exists());
+    let paths = partitions.map(|partition| path.with_file_name(partition.file_name()));
+    paths.chain([path.to_owned()]).filter_map(|path| FileId::at(&path)).collect()
+}
+
+/// Another process that has one of the devices open. O_EXCL notices only exclusive openers.
+fn opener(devices: &[FileId]) -> Option<u32> {
+    let processes = fs::read_dir("/proc").ok()?.flatten();
+    let pids = processes.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.filter(|&pid| pid != std::process::id()).find(|pid| {
+        fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().any(|link| {
+            // Following any other link could wait on a dead network filesystem.
+            fs::read_link(link.path()).is_ok_and(|target| target.starts_with("/dev"))
+                && FileId::at(&link.path()).is_some_and(|id| devices.contains(&id))
+        })
+    })
+}

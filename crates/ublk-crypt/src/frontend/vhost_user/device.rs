@@ -1,0 +1,71 @@
+//! The virtio-blk device that a client sees: its features and configuration space.
+
+use std::mem::offset_of;
+
+use vhost::vhost_user::message::VhostUserVirtioFeatures;
+use virtio_bindings::virtio_blk::*;
+use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
+use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
+
+use crate::frontend::Properties;
+use crate::queue::SECTOR;
+
+/// With its header and status, a request this long fits QEMU's default ring of 128.
+const MAX_SEGMENTS: u32 = 126;
+const MAX_DISCARD_SECTORS: u32 = 1 << 21;
+/// Zeros are encrypted and written like any data, so one request must not take for ever.
+pub(super) const MAX_ZEROES_SECTORS: u32 = 1 << 16;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Device {
+    pub properties: Properties,
+    pub queues: u16,
+}
+
+impl Device {
+    pub(super) fn features(&self) -> u64 {
+        let policy = self.properties.policy;
+        let bits = [
+            (VIRTIO_F_VERSION_1, true),
+            (VIRTIO_RING_F_EVENT_IDX, true),
+            (VIRTIO_RING_F_INDIRECT_DESC, true),
+            (VIRTIO_BLK_F_SEG_MAX, true),
+            (VIRTIO_BLK_F_BLK_SIZE, true),
+            (VIRTIO_BLK_F_TOPOLOGY, true),
+            (VIRTIO_BLK_F_FLUSH, true),
+            (VIRTIO_BLK_F_MQ, true),
+            (VIRTIO_BLK_F_RO, policy.read_only),
+            (VIRTIO_BLK_F_WRITE_ZEROES, !policy.read_only),
+            (VIRTIO_BLK_F_DISCARD, !policy.read_only && policy.allow_discards),
+        ];
+        let offered = bits.iter().map(|&(bit, offered)| u64::from(offered) << bit);
+        offered.sum::<u64>() | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits()
+    }
+
+    pub(super) fn config_space(&self) -> Vec<u8> {
+        let Properties { size, logical_block_size: logical, physical_block_size: physical, .. } =
+            self.properties;
+        let mut space = vec![0; size_of::<virtio_blk_config>()];
+        macro_rules! set {
+            ($($field:ident = $value:expr;)*) => {$(
+                let bytes = $value.to_le_bytes();
+                space[offset_of!(virtio_blk_config, $field)..][..bytes.len()].copy_from_slice(&bytes);
+            )*};
+        }
+        set! {
+            capacity = size / SECTOR;
+            seg_max = MAX_SEGMENTS;
+            blk_size = logical;
+            physical_block_exp = (physical / logical).ilog2() as u8;
+            min_io_size = (physical / logical) as u16;
+            wce = 1u8;
+            num_queues = self.queues;
+            max_discard_sectors = MAX_DISCARD_SECTORS;
+            max_discard_seg = 1u32;
+            discard_sector_alignment = physical / SECTOR as u32;
+            max_write_zeroes_sectors = MAX_ZEROES_SECTORS;
+            max_write_zeroes_seg = 1u32;
+        }
+        space
+    }
+}

@@ -1,0 +1,296 @@
+//! One thread's share of a client's rings: take requests, queue them, complete them.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, TryRecvError};
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::sys::socket::{Shutdown, shutdown};
+use virtio_bindings::virtio_blk::*;
+
+use super::polling::Poller;
+use super::vring::{Broken, Vring};
+use super::{Action, Attachment, Chain};
+use crate::failure::Result;
+use crate::queue::{Cursor, Event, Op, Outcome, Queue, Request, Tag};
+
+/// Every other token is a kick, numbered so that none is mistaken for one of an earlier wiring.
+const BELL: u32 = 0;
+
+/// Completions are announced after this much work, so that the client refills while we go on.
+const BATCH_REQUESTS: usize = 8;
+const BATCH_BYTES: u64 = 64 << 10;
+
+/// A new attachment, and where to report once nothing uses the old one.
+pub struct Rewire(pub Arc<Attachment>, pub Sender<io::Result<()>>);
+
+#[derive(Clone, Debug)]
+pub struct WorkerConfig {
+    /// This worker serves the rings whose number, modulo `workers`, is `index`.
+    pub index: usize,
+    pub workers: usize,
+    pub depth: u16,
+    pub poll: Duration,
+    pub serial: String,
+}
+
+/// How to complete a request.
+#[derive(Clone, Copy)]
+struct Pending {
+    ring: usize,
+    head: u16,
+    status: *mut u8,
+    /// The bytes of data that success writes to the client.
+    data_len: u32,
+}
+
+struct Worker<'q, 'v> {
+    queue: &'q mut Queue<'v>,
+    config: WorkerConfig,
+    bell: BorrowedFd<'q>,
+    rings: Vec<Vring>,
+    attachment: Arc<Attachment>,
+    chain: Chain,
+    /// Indexed by tag.
+    pending: Vec<Pending>,
+    free_tags: Vec<Tag>,
+    /// The tokens of the current rings' kicks.
+    kicks: std::ops::Range<u32>,
+    /// Without a flush command, every write must be durable.
+    write_through: bool,
+    next_ring: usize,
+    bell_rang: bool,
+    broken: bool,
+}
+
+/// Serves until `orders` is closed. `bell` is signalled after each order, and after closing.
+pub fn serve(
+    queue: &mut Queue<'_>,
+    config: WorkerConfig,
+    orders: Receiver<Rewire>,
+    bell: BorrowedFd<'_>,
+    listening: impl FnOnce(),
+) -> Result<()> {
+    queue.enable(None)?;
+    queue.watch(BELL, bell);
+    listening();
+    let unused = Pending { ring: 0, head: 0, status: std::ptr::null_mut(), data_len: 0 };
+    let mut worker = Worker {
+        queue,
+        bell,
+        rings: Vec::new(),
+        attachment: Arc::default(),
+        chain: Chain::default(),
+        pending: vec![unused; config.depth.into()],
+        free_tags: (0..config.depth).rev().collect(),
+        kicks: BELL + 1..BELL + 1,
+        write_through: false,
+        next_ring: 0,
+        bell_rang: false,
+        broken: false,
+        config,
+    };
+    loop {
+        worker.run_until_bell();
+        worker.drain();
+        worker.bell_rang = false;
+        match orders.try_recv() {
+            Ok(Rewire(attachment, report)) => drop(report.send(worker.attach(attachment))),
+            Err(TryRecvError::Empty) => {}
+            Err(TryRecvError::Disconnected) => return Ok(()),
+        }
+    }
+}
+
+impl Worker<'_, '_> {
+    fn attach(&mut self, attachment: Arc<Attachment>) -> io::Result<()> {
+        self.kicks.clone().for_each(|token| self.queue.unwatch(token));
+        self.kicks.start = self.kicks.end;
+        self.rings.clear();
+        self.attachment = attachment.clone();
+        self.broken = false;
+        self.write_through = attachment.wiring.features & 1 << VIRTIO_BLK_F_FLUSH == 0;
+        for wiring in &attachment.wiring.rings {
+            if usize::from(wiring.index) % self.config.workers == self.config.index
+                && let Some(ring) = Vring::attach(&attachment, wiring)?
+            {
+                self.rings.push(ring);
+                self.queue.watch(self.kicks.end, wiring.kick.as_fd());
+                self.kicks.end += 1;
+            }
+        }
+        Ok(())
+    }
+
+    fn run_until_bell(&mut self) {
+        let mut poller = Poller::new(self.config.poll);
+        while !self.bell_rang {
+            if self.step(true) {
+                poller.found_work();
+            } else if !self.rings.is_empty() && poller.should_spin(Instant::now) {
+                std::hint::spin_loop();
+            } else if !self.bell_rang {
+                self.sleep();
+            }
+        }
+    }
+
+    /// Finishes all that this server or an earlier one has taken.
+    fn drain(&mut self) {
+        loop {
+            let progressed = self.step(false);
+            if self.queue.is_idle() && (self.broken || !self.rings.iter().any(Vring::has_replay)) {
+                return;
+            }
+            if !progressed {
+                self.queue.wait();
+            }
+        }
+    }
+
+    fn sleep(&mut self) {
+        if self.free_tags.is_empty() || self.broken {
+            return self.queue.wait();
+        }
+        self.rings.iter().for_each(Vring::enable_kicks);
+        if !self.rings.iter_mut().any(Vring::has_new) {
+            self.queue.wait();
+        }
+        self.rings.iter().for_each(Vring::disable_kicks);
+    }
+
+    /// One turn over the rings and the queue. Returns whether any request began or ended.
+    #[inline]
+    fn step(&mut self, accept_new: bool) -> bool {
+        let mut progressed = false;
+        for _ in 0..self.rings.len() {
+            if self.free_tags.is_empty() || self.broken {
+                break;
+            }
+            // The turn passes on even when tags run out, so that no ring starves.
+            self.next_ring =
+                if self.next_ring + 1 < self.rings.len() { self.next_ring + 1 } else { 0 };
+            match self.take_batch(self.next_ring, accept_new) {
+                Ok(took) => progressed |= took,
+                Err(Broken) => self.drop_client(),
+            }
+        }
+        self.queue.poll();
+        progressed |= self.handle_events();
+        self.rings.iter_mut().for_each(Vring::notify);
+        progressed
+    }
+
+    #[inline]
+    fn take_batch(&mut self, ring: usize, accept_new: bool) -> Result<bool, Broken> {
+        let (mut requests, mut bytes) = (0, 0);
+        while requests < BATCH_REQUESTS && bytes < BATCH_BYTES && !self.free_tags.is_empty() {
+            let head = match self.rings[ring].take_replay() {
+                None if accept_new => self.rings[ring].take_new()?,
+                head => head,
+            };
+            let Some(head) = head else { break };
+            bytes += self.begin(ring, head)?;
+            requests += 1;
+        }
+        Ok(requests > 0)
+    }
+
+    /// Returns the request's length.
+    #[inline]
+    fn begin(&mut self, ring: usize, head: u16) -> Result<u64, Broken> {
+        let Vring { descriptors, size, .. } = self.rings[ring];
+        let (action, status) =
+            self.chain.parse(&self.attachment.memory, descriptors, size, head)?;
+        let mut pending = Pending { ring, head, status, data_len: 0 };
+        match action {
+            Action::Submit(request) => {
+                let tag = self.free_tags.pop().expect("the caller checked");
+                pending.data_len = if request.op == Op::Read { request.len as u32 } else { 0 };
+                self.pending[usize::from(tag)] = pending;
+                let request = Request { durable: self.write_through, ..request };
+                // SAFETY: the attachment is replaced or dropped only after `drain`.
+                unsafe { self.queue.submit_scattered(tag, request, self.chain.data()) };
+                return Ok(request.len);
+            }
+            Action::Identify => {
+                let mut id = [0; VIRTIO_BLK_ID_BYTES as usize];
+                id.iter_mut()
+                    .zip(self.config.serial.bytes())
+                    .for_each(|(place, byte)| *place = byte);
+                let len = id.len().min(self.chain.data().iter().map(|span| span.len).sum());
+                // SAFETY: the spans are in the current attachment, and hold `len` bytes.
+                unsafe { Cursor::default().scatter(self.chain.data(), &id[..len]) };
+                self.complete(Pending { data_len: len as u32, ..pending }, VIRTIO_BLK_S_OK as u8);
+            }
+            Action::Refuse(status) => self.complete(pending, status),
+        }
+        Ok(0)
+    }
+
+    /// Returns whether any request ended.
+    #[inline]
+    fn handle_events(&mut self) -> bool {
+        let mut finished = false;
+        while let Some(event) = self.queue.next_event() {
+            match event {
+                Event::Finished(tag, outcome) => {
+                    self.complete(self.pending[usize::from(tag)], status_of(outcome));
+                    self.free_tags.push(tag);
+                    finished = true;
+                }
+                Event::Frontend { token: BELL, more, .. } => {
+                    self.bell_rang = true;
+                    if !more {
+                        self.queue.watch(BELL, self.bell);
+                    }
+                }
+                Event::Frontend { token, result, more: false } if self.kicks.contains(&token) => {
+                    self.renew_kick(token, result);
+                }
+                // A kick has done its job by waking us.
+                Event::Frontend { .. } => {}
+            }
+        }
+        finished
+    }
+
+    #[inline]
+    fn complete(&mut self, pending: Pending, status: u8) {
+        // SAFETY: the byte is in the current attachment, which outlives every pending request.
+        unsafe { pending.status.write_volatile(status) };
+        let data_len = if status == VIRTIO_BLK_S_OK as u8 { pending.data_len } else { 0 };
+        self.rings[pending.ring].complete(pending.head, data_len + 1);
+    }
+
+    /// The kernel ends a watch when the completion ring overflows.
+    #[cold]
+    fn renew_kick(&mut self, token: u32, result: i32) {
+        match result {
+            0.. => self
+                .queue
+                .watch(token, self.rings[(token - self.kicks.start) as usize].kick.as_fd()),
+            _ => self.drop_client(),
+        }
+    }
+
+    /// The keeper sees the connection end, and rewires us.
+    #[cold]
+    fn drop_client(&mut self) {
+        self.broken = true;
+        if let Some(connection) = &self.attachment.wiring.connection {
+            let _ = shutdown(connection.as_raw_fd(), Shutdown::Both);
+        }
+    }
+}
+
+#[inline]
+fn status_of(outcome: Outcome) -> u8 {
+    (match outcome {
+        Ok(()) => VIRTIO_BLK_S_OK,
+        Err(Errno::EOPNOTSUPP) => VIRTIO_BLK_S_UNSUPP,
+        Err(_) => VIRTIO_BLK_S_IOERR,
+    }) as u8
+}

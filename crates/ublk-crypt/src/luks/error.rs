@@ -1,0 +1,48 @@
+use std::io;
+
+use crate::failure::{Exit, Failure};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("not a LUKS volume; check the path, or give its detached header with --header")]
+    NotLuks,
+    #[error("the LUKS header is cut short; restore it with `cryptsetup luksHeaderRestore`")]
+    Truncated,
+    #[error("the LUKS header is damaged: {0}; restore it with `cryptsetup luksHeaderRestore`")]
+    Invalid(String),
+    #[error(
+        "a {0} signature has replaced the first LUKS header, so the disk may have been reused; \
+         if it was not, run `cryptsetup repair`"
+    )]
+    Reused(&'static str),
+    #[error("{0}")]
+    Unsupported(String),
+    #[error("{}", match .0 {
+        Some(id) => format!("keyslot {id} is empty or does not open the data; `ublk-crypt inspect` lists the keyslots"),
+        None => "no keyslot is usable; name one with --key-slot, or use --volume-key-file".into(),
+    })]
+    NoKeyslot(Option<u32>),
+    #[error("no key available with this passphrase{}",
+        .skipped.as_ref().map(|reason| format!(" (not tried: {reason})")).unwrap_or_default())]
+    WrongPassphrase { skipped: Option<String> },
+    #[error("the volume key does not match the volume")]
+    WrongVolumeKey,
+    #[error(
+        "a keyslot needs {needed_mib} MiB of memory, which is not available; free some, or add a \
+         lighter keyslot with `cryptsetup luksAddKey --pbkdf-memory`"
+    )]
+    Memory { needed_mib: u64 },
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Io(error) => error.into(),
+            Error::WrongPassphrase { .. } | Error::WrongVolumeKey => Exit::Denied.because(error),
+            Error::Memory { .. } => Exit::NoMemory.because(error),
+            _ => Exit::Invalid.because(error),
+        }
+    }
+}

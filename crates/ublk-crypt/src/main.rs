@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    ublk_crypt::cli::main()
+}

@@ -1,0 +1,190 @@
+//! Reads and writes. A piece is one buffer's worth of a request, and has that buffer's index.
+
+use std::slice;
+use std::sync::atomic::Ordering::Relaxed;
+
+use io_uring::opcode;
+use nix::errno::Errno;
+use nix::sys::uio::{pread, pwrite};
+
+use super::request::DataOffset;
+use super::{Cursor, Layout, Op, Outcome, PIECE, Queue, STORE_FILE, Tag};
+use crate::volume::Access;
+
+/// Ciphering this much takes longer than a system call, so the disk is started before the next.
+const WORTH_SUBMITTING: usize = 64 << 10;
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Piece {
+    tag: Tag,
+    offset: DataOffset,
+    len: usize,
+    transferred: usize,
+    cursor: Cursor,
+}
+
+impl Queue<'_> {
+    /// Waiting requests take turns, so that a large one cannot hold up small ones.
+    #[inline]
+    pub(super) fn hand_out_buffers(&mut self) {
+        while let Some(&tag) = self.awaiting_buffer.front() {
+            let Some(buffer) = self.buffers.take(self.jobs[usize::from(tag)].uncut) else { return };
+            self.awaiting_buffer.pop_front();
+            self.start_piece(tag, buffer);
+        }
+    }
+
+    #[inline]
+    pub(super) fn start_piece(&mut self, tag: Tag, buffer: u16) {
+        let (start, size) = self.buffers.get(buffer);
+        let job = &mut self.jobs[usize::from(tag)];
+        let len = job.uncut.min(size as u64) as usize;
+        let piece = Piece { tag, offset: job.next, len, transferred: 0, cursor: job.cursor };
+        self.pieces[usize::from(buffer)] = piece;
+        job.next = job.next.after(len as u64);
+        job.uncut -= len as u64;
+        job.pieces_in_flight += 1;
+        if job.uncut > 0 {
+            if job.request.op != Op::WriteZeroes {
+                job.cursor.skip(&job.spans, len);
+            }
+            self.awaiting_buffer.push_back(tag);
+        }
+
+        // SAFETY: the buffer is this piece's alone, and no I/O on it has started.
+        let data = unsafe { slice::from_raw_parts_mut(start, len) };
+        let (xts, offset) = (&*self.volume.cipher, piece.offset.for_cipher());
+        let op = job.request.op;
+        match (op, self.config.layout) {
+            (Op::Write, Layout::PerTag { .. }) => xts.encrypt(offset, data),
+            // SAFETY: the submitter promised that the spans stay mapped.
+            (Op::Write, Layout::Pool { .. }) => unsafe {
+                piece.cursor.cipher::<true>(&job.spans, xts, offset, data)
+            },
+            (Op::WriteZeroes, _) => {
+                data.fill(0);
+                xts.encrypt(offset, data);
+            }
+            _ => {}
+        }
+
+        if self.config.access == Access::Inline {
+            let outcome = self.transfer_inline(op, piece.offset, data);
+            self.retire_piece(buffer, outcome);
+        } else {
+            self.queue_transfer(buffer);
+            if op != Op::Read && len >= WORTH_SUBMITTING {
+                self.ring.enter(0);
+            }
+        }
+    }
+
+    #[inline]
+    fn transfer_inline(&self, op: Op, offset: DataOffset, mut data: &mut [u8]) -> Outcome {
+        let mut position = offset.in_store(self.volume) as i64;
+        while !data.is_empty() {
+            let result = match op {
+                Op::Read => pread(&self.store, data, position),
+                _ => pwrite(&self.store, data, position),
+            };
+            let count = progress(result)?;
+            (data, position) = (&mut data[count..], position + count as i64);
+        }
+        Ok(())
+    }
+
+    /// Queues whatever part of the piece has not been transferred.
+    #[inline]
+    fn queue_transfer(&mut self, buffer: u16) {
+        let piece = &self.pieces[usize::from(buffer)];
+        let request = &self.jobs[usize::from(piece.tag)].request;
+        let start = self.buffers.get(buffer).0.wrapping_add(piece.transferred);
+        let len = (piece.len - piece.transferred) as u32;
+        let position = piece.offset.after(piece.transferred as u64).in_store(self.volume);
+        let flags = if request.durable && self.config.access == Access::Direct {
+            libc::RWF_DSYNC
+        } else {
+            0
+        };
+        let registered = matches!(self.config.layout, Layout::PerTag { registered: true, .. });
+        let entry = match (request.op, registered) {
+            (Op::Read, true) => {
+                opcode::ReadFixed::new(STORE_FILE, start, len, 0).offset(position).build()
+            }
+            (Op::Read, false) => opcode::Read::new(STORE_FILE, start, len).offset(position).build(),
+            (_, true) => opcode::WriteFixed::new(STORE_FILE, start, len, 0)
+                .offset(position)
+                .rw_flags(flags)
+                .build(),
+            (_, false) => {
+                opcode::Write::new(STORE_FILE, start, len).offset(position).rw_flags(flags).build()
+            }
+        };
+        // SAFETY: the piece keeps its buffer until this completes, and dropping the queue waits.
+        unsafe { self.ring.push(&entry.user_data(PIECE | u64::from(buffer))) };
+    }
+
+    #[inline]
+    pub(super) fn piece_completed(&mut self, buffer: u16, result: Result<usize, Errno>) {
+        let piece = &mut self.pieces[usize::from(buffer)];
+        let outcome = progress(result).map(|count| piece.transferred += count);
+        if outcome.is_ok() && piece.transferred < piece.len {
+            return self.queue_transfer(buffer);
+        }
+        self.retire_piece(buffer, outcome);
+        self.hand_out_buffers();
+    }
+
+    #[inline]
+    fn retire_piece(&mut self, buffer: u16, outcome: Outcome) {
+        let Piece { tag, offset, len, cursor, .. } = self.pieces[usize::from(buffer)];
+        let job = &mut self.jobs[usize::from(tag)];
+        let pooled = matches!(self.config.layout, Layout::Pool { .. });
+        match outcome {
+            Ok(()) if job.request.op == Op::Read => {
+                // SAFETY: the buffer is this piece's alone, and its I/O has ended.
+                let data = unsafe { slice::from_raw_parts_mut(self.buffers.get(buffer).0, len) };
+                let (xts, offset) = (&*self.volume.cipher, offset.for_cipher());
+                match pooled {
+                    // SAFETY: the submitter promised that the spans stay mapped.
+                    true => unsafe { cursor.cipher::<false>(&job.spans, xts, offset, data) },
+                    false => xts.decrypt(offset, data),
+                }
+            }
+            Ok(()) => {}
+            Err(error) => {
+                (job.error, job.uncut) = (Some(error), 0);
+                self.awaiting_buffer.retain(|&waiting| waiting != tag);
+            }
+        }
+        if pooled {
+            self.buffers.give_back(buffer);
+        }
+        job.pieces_in_flight -= 1;
+        if job.pieces_in_flight > 0 || job.uncut > 0 {
+            return;
+        }
+        let durable = job.request.durable && job.request.op != Op::Read;
+        match (job.error, durable, self.config.access) {
+            (None, false, _) | (None, true, Access::Direct) => self.finish(tag, Ok(())),
+            (None, true, _) => self.start_flush(tag),
+            (Some(error), ..) => {
+                // A synchronous write includes a flush, which may be what failed.
+                if durable && self.config.access == Access::Direct {
+                    self.volume.shared.flush_failed.store(true, Relaxed);
+                }
+                self.finish(tag, Err(error));
+            }
+        }
+    }
+}
+
+/// How far one system call got. A store that ends early is an error, not a hole.
+#[inline]
+fn progress(result: Result<usize, Errno>) -> Result<usize, Errno> {
+    match result {
+        Ok(0) => Err(Errno::EIO),
+        Err(Errno::EINTR) => Ok(0),
+        other => other,
+    }
+}

@@ -1,0 +1,130 @@
+//! The thread's one io_uring, restricted to the operations that queues and front ends use.
+
+use std::io;
+use std::os::fd::RawFd;
+
+use io_uring::register::Restriction;
+use io_uring::{IoUring, cqueue, opcode, squeue};
+
+use crate::failure::{Exit, Failure};
+
+const SUBMISSION_ENTRIES: u32 = 128;
+const ENTER_GETEVENTS: u32 = 1;
+const ENTER_NO_IOWAIT: u32 = 1 << 7;
+const UNREGISTER_FILES: u8 = 3;
+
+const OPERATIONS: [u8; 9] = [
+    opcode::Read::CODE,
+    opcode::Write::CODE,
+    opcode::ReadFixed::CODE,
+    opcode::WriteFixed::CODE,
+    opcode::Fsync::CODE,
+    opcode::Fallocate::CODE,
+    opcode::UringCmd16::CODE,
+    opcode::PollAdd::CODE,
+    opcode::PollRemove::CODE,
+];
+
+/// Says what to do about a ring that could not be made.
+pub fn explain_setup(error: io::Error) -> Failure {
+    match error.raw_os_error() {
+        Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => Exit::Denied.because(
+            "io_uring is blocked here; set the sysctl kernel.io_uring_disabled to 0, or in a \
+             container allow the io_uring system calls in its seccomp profile",
+        ),
+        Some(libc::ENOMEM) => Exit::NoMemory
+            .because("no memory for io_uring; raise the locked-memory limit (ulimit -l)"),
+        _ => Exit::Invalid
+            .because(format_args!("cannot set up io_uring: {error}; Linux 6.6 or later is needed")),
+    }
+}
+
+pub(super) struct Ring {
+    ring: IoUring,
+    enter_flags: u32,
+}
+
+impl Ring {
+    /// A disabled ring that only this thread may use.
+    pub fn new(most_in_flight: usize) -> Result<Self, Failure> {
+        let ring: IoUring = IoUring::builder()
+            .setup_single_issuer()
+            .setup_defer_taskrun()
+            .setup_taskrun_flag()
+            .setup_submit_all()
+            .setup_r_disabled()
+            .setup_cqsize((most_in_flight as u32).max(2 * SUBMISSION_ENTRIES))
+            .build(SUBMISSION_ENTRIES)
+            .map_err(explain_setup)?;
+        // Waiting for a client is not waiting for a disk, and should not show as iowait.
+        let no_iowait = if ring.params().is_feature_no_iowait() { ENTER_NO_IOWAIT } else { 0 };
+        Ok(Self { ring, enter_flags: ENTER_GETEVENTS | no_iowait })
+    }
+
+    /// # Safety
+    ///
+    /// The region must outlive the ring.
+    pub unsafe fn register_buffers(&self, region: libc::iovec) -> io::Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.ring.submitter().register_buffers(&[region]) }
+    }
+
+    pub fn enable(&self, files: &[RawFd]) -> io::Result<()> {
+        let submitter = self.ring.submitter();
+        submitter.register_files(files)?;
+        let mut allowed: Vec<_> = OPERATIONS.into_iter().map(Restriction::sqe_op).collect();
+        allowed.push(Restriction::sqe_flags_allowed(squeue::Flags::FIXED_FILE.bits()));
+        allowed.push(Restriction::register_op(UNREGISTER_FILES));
+        submitter.register_restrictions(&mut allowed)?;
+        submitter.register_enable_rings()
+    }
+
+    /// # Safety
+    ///
+    /// Whatever the entry points to must stay valid until it completes.
+    #[inline]
+    pub unsafe fn push(&mut self, entry: &squeue::Entry) {
+        // SAFETY: the caller's promise is the same.
+        while unsafe { self.ring.submission().push(entry) }.is_err() {
+            self.enter(0);
+        }
+    }
+
+    #[inline]
+    pub fn pop(&mut self) -> Option<cqueue::Entry> {
+        self.ring.completion().next()
+    }
+
+    /// Whether entering the kernel would submit or complete anything.
+    #[inline]
+    pub fn needs_entering(&mut self) -> bool {
+        let submission = self.ring.submission();
+        !submission.is_empty() || submission.taskrun() || submission.cq_overflow()
+    }
+
+    /// Submits, collects what has completed, and waits until `wanted` completions are ready.
+    #[inline]
+    pub fn enter(&mut self, wanted: u32) {
+        let pending = self.ring.submission().len() as u32;
+        // SAFETY: there is no argument, and each entry's safety was promised at `push`.
+        let entered = unsafe {
+            self.ring.submitter().enter::<libc::sigset_t>(pending, wanted, self.enter_flags, None)
+        };
+        if let Err(error) = entered {
+            // Callers loop, so a passing shortage needs nothing more. With a broken ring no request
+            // can be completed; ending the server lets its successor replay them.
+            let passing = matches!(
+                error.raw_os_error(),
+                Some(libc::EINTR | libc::EAGAIN | libc::EBUSY | libc::ENOMEM)
+            );
+            assert!(passing, "io_uring failed: {error}");
+        }
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        // Otherwise the kernel closes them some milliseconds after the ring, and a successor waits.
+        let _ = self.ring.submitter().unregister_files();
+    }
+}

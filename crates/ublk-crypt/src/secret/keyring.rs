@@ -1,0 +1,25 @@
+//! Keys of type `user` in the kernel keyring.
+
+use std::io;
+
+use linux_keyutils::{Key, KeyRing, KeyRingIdentifier};
+
+use super::Secret;
+
+/// The kernel's limit for the type.
+const LARGEST: usize = 32767;
+
+/// Searches the session's keyrings, and then the user's, which a session need not link to.
+pub fn find(description: &str) -> io::Result<Key> {
+    let search = |ring| KeyRing::from_special_id(ring, false)?.search(description);
+    search(KeyRingIdentifier::Session)
+        .or_else(|_| search(KeyRingIdentifier::User))
+        .map_err(io::Error::other)
+}
+
+pub fn read(description: &str) -> io::Result<Secret> {
+    let mut secret = Secret::zeroed(LARGEST)?;
+    let key = find(description)?;
+    secret.len = key.read(&mut *secret).map_err(io::Error::other)?.min(LARGEST);
+    Ok(secret)
+}

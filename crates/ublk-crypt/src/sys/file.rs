@@ -1,0 +1,149 @@
+//! Locks and properties of files and block devices.
+
+use std::fs::{self, File, Metadata};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+use serde::{Deserialize, Serialize};
+
+/// What a path leads to, whichever name or device node was used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FileId {
+    Block { device: u64 },
+    File { device: u64, inode: u64 },
+}
+
+impl From<Metadata> for FileId {
+    fn from(metadata: Metadata) -> Self {
+        match metadata.file_type().is_block_device() {
+            true => Self::Block { device: metadata.rdev() },
+            false => Self::File { device: metadata.dev(), inode: metadata.ino() },
+        }
+    }
+}
+
+impl FileId {
+    pub fn of(file: &File) -> io::Result<Self> {
+        Ok(file.metadata()?.into())
+    }
+
+    pub fn at(path: &Path) -> Option<Self> {
+        fs::metadata(path).ok().map(Self::from)
+    }
+
+    /// The name of a loop device that is backed by this.
+    pub fn loop_device(self) -> Option<String> {
+        fs::read_dir("/sys/block").ok()?.flatten().find_map(|disk| {
+            let backing = fs::read(disk.path().join("loop/backing_file")).ok()?;
+            let path: &std::ffi::OsStr =
+                std::os::unix::ffi::OsStrExt::from_bytes(backing.strip_suffix(b"\n")?);
+            (Self::at(path.as_ref()) == Some(self))
+                .then(|| disk.file_name().to_string_lossy().into_owned())
+        })
+    }
+}
+
+/// A path that reaches the same file as the descriptor, even after a rename.
+pub fn path_of(descriptor: &impl AsRawFd) -> PathBuf {
+    format!("/proc/self/fd/{}", descriptor.as_raw_fd()).into()
+}
+
+/// A lock that belongs to an open file description, and so passes between processes with it.
+#[derive(Clone, Copy)]
+pub struct ByteLock {
+    pub start: i64,
+    /// 0 means without end.
+    pub len: i64,
+}
+
+impl ByteLock {
+    fn describe(self, kind: libc::c_int) -> libc::flock {
+        libc::flock {
+            l_type: kind as _,
+            l_whence: libc::SEEK_SET as _,
+            l_start: self.start,
+            l_len: self.len,
+            l_pid: 0,
+        }
+    }
+
+    /// Returns false if another description's lock is in the way.
+    pub fn try_take(self, file: &File, exclusive: bool) -> io::Result<bool> {
+        let kind = if exclusive { libc::F_WRLCK } else { libc::F_RDLCK };
+        match fcntl(file, FcntlArg::F_OFD_SETLK(&self.describe(kind))) {
+            Ok(_) => Ok(true),
+            Err(Errno::EAGAIN | Errno::EACCES) => Ok(false),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub fn is_held_by_another(self, file: &File) -> io::Result<bool> {
+        let mut lock = self.describe(libc::F_WRLCK);
+        fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock))?;
+        Ok(lock.l_type != libc::F_UNLCK as libc::c_short)
+    }
+}
+
+/// The alignment that O_DIRECT needs, or `None` if it would fail or quietly be buffered.
+pub fn direct_io_alignment(file: &File) -> Option<u32> {
+    // SAFETY: `statx` is plain integers, and the call writes only to it.
+    let status = unsafe {
+        let mut status: libc::statx = std::mem::zeroed();
+        libc::statx(
+            file.as_raw_fd(),
+            c"".as_ptr(),
+            libc::AT_EMPTY_PATH,
+            libc::STATX_DIOALIGN,
+            &mut status,
+        );
+        status
+    };
+    let known = status.stx_mask & libc::STATX_DIOALIGN != 0 && status.stx_dio_offset_align != 0;
+    known.then_some(status.stx_dio_offset_align.max(status.stx_dio_mem_align))
+}
+
+/// Starts writing back a range, without waiting for it.
+pub fn start_writeback(file: &File, offset: u64, len: u64) -> io::Result<()> {
+    sync_range(file, offset, len, libc::SYNC_FILE_RANGE_WRITE)
+}
+
+/// Fails if any writeback has failed since this description was opened or last asked.
+pub fn check_writeback(file: &File) -> io::Result<()> {
+    sync_range(file, 0, 1, libc::SYNC_FILE_RANGE_WAIT_BEFORE)
+}
+
+fn sync_range(file: &File, offset: u64, len: u64, flags: libc::c_uint) -> io::Result<()> {
+    // SAFETY: the call takes only integers.
+    Errno::result(unsafe {
+        libc::sync_file_range(file.as_raw_fd(), offset as i64, len as i64, flags)
+    })?;
+    Ok(())
+}
+
+pub const BLKDISCARD: libc::Ioctl = 0x1277;
+const BLKROGET: libc::Ioctl = 0x125e;
+const BLKFLSBUF: libc::Ioctl = 0x1261;
+
+pub fn discard_blocks(device: &File, offset: u64, len: u64) -> nix::Result<()> {
+    // SAFETY: the request reads two `u64`s.
+    Errno::result(unsafe { libc::ioctl(device.as_raw_fd(), BLKDISCARD, &[offset, len]) }).map(drop)
+}
+
+/// A read-only block device can still be opened for writing; only the writes fail.
+pub fn is_write_protected(device: &File) -> bool {
+    let mut protected: libc::c_int = 0;
+    // SAFETY: the request writes one `int`, and fails on anything but a block device.
+    unsafe { libc::ioctl(device.as_raw_fd(), BLKROGET, &mut protected) };
+    protected != 0
+}
+
+/// Writes out the cache of a block device, and of a filesystem mounted on it.
+pub fn sync_block_device(device: &File) -> io::Result<()> {
+    // SAFETY: the request takes no argument.
+    Errno::result(unsafe { libc::ioctl(device.as_raw_fd(), BLKFLSBUF, 0) })?;
+    device.sync_all()
+}

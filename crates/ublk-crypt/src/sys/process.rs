@@ -1,0 +1,94 @@
+//! Processes and threads.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
+
+/// A handle that cannot come to mean another process. It is readable once the process has ended.
+pub struct Process {
+    pub pid: u32,
+    handle: OwnedFd,
+}
+
+impl Process {
+    pub fn open(pid: u32) -> io::Result<Self> {
+        // SAFETY: the call takes only integers.
+        let handle = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
+        // SAFETY: the kernel has just made this descriptor for us alone.
+        Ok(Self { pid, handle: unsafe { OwnedFd::from_raw_fd(handle as i32) } })
+    }
+
+    /// Does nothing if the process has ended.
+    pub fn signal(&self, signal: Signal) {
+        // SAFETY: a null `siginfo` is allowed, and the rest are integers.
+        unsafe {
+            libc::syscall(
+                libc::SYS_pidfd_send_signal,
+                self.handle.as_raw_fd(),
+                signal as i32,
+                0usize,
+                0,
+            )
+        };
+    }
+
+    pub fn ends_within(&self, limit: Duration) -> bool {
+        matches!(super::first_ready(&[Some(self.as_fd())], Some(limit)), Ok(Some(_)))
+    }
+
+    /// Reaps the process if it is a child that has ended.
+    pub fn reap(&self) -> Option<WaitStatus> {
+        waitid(Id::PIDFd(self.as_fd()), WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG).ok()
+    }
+}
+
+impl AsFd for Process {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.handle.as_fd()
+    }
+}
+
+/// Blocks `signals` in this thread and those it starts, and delivers them as a descriptor.
+pub fn catch_signals(signals: &[Signal]) -> nix::Result<SignalFd> {
+    let set: SigSet = signals.iter().copied().collect();
+    set.thread_block()?;
+    SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)
+}
+
+/// Keeps this thread's allocations from waiting on writeback, which may be waiting on this thread.
+/// New threads and children inherit it.
+pub fn become_io_flusher() -> nix::Result<()> {
+    const PR_SET_IO_FLUSHER: libc::c_int = 57;
+    // SAFETY: the call takes only integers.
+    Errno::result(unsafe { libc::prctl(PR_SET_IO_FLUSHER, 1usize, 0usize, 0usize, 0usize) })
+        .map(drop)
+}
+
+/// Gives this thread, but none that it starts, the lowest real-time priority.
+pub fn become_realtime() -> nix::Result<()> {
+    let policy = libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK;
+    // SAFETY: the call only reads its parameter.
+    Errno::result(unsafe {
+        libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority: 1 })
+    })
+    .map(drop)
+}
+
+/// Takes ownership of a descriptor that the parent left open and named in an argument.
+pub fn inherited_descriptor(number: i32) -> io::Result<OwnedFd> {
+    // SAFETY: the call takes only integers, and proves that the descriptor is open.
+    Errno::result(unsafe { libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC) })?;
+    // SAFETY: the caller asks once, before it opens anything that could have this number.
+    Ok(unsafe { OwnedFd::from_raw_fd(number) })
+}
+
+/// Keeps what our own parent left open, such as a pipe that it waits on, from reaching a daemon.
+pub fn close_inherited_on_exec() {
+    // SAFETY: the call takes only integers, and closes nothing in this process.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+}

@@ -1,0 +1,60 @@
+//! A volume that is ours alone and fit to serve, but not yet unlocked.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Geometry, ReencryptionGuard, Store, header, locate};
+use crate::failure::{Context, Result};
+use crate::luks::Header;
+use crate::sys::ExactPath;
+use crate::sys::file::FileId;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Location {
+    pub device: ExactPath,
+    /// Only if it is not on the device.
+    pub header: Option<ExactPath>,
+}
+
+impl Location {
+    pub fn new(device: &Path, header: Option<&Path>) -> Result<Self> {
+        let resolve = |path| ExactPath::absolute(&locate(path));
+        let device = resolve(device)?;
+        let elsewhere = |header: &ExactPath| {
+            FileId::at(header).is_none_or(|id| Some(id) != FileId::at(&device))
+        };
+        Ok(Self { header: header.map(resolve).transpose()?.filter(elsewhere), device })
+    }
+
+    pub fn header_path(&self) -> &Path {
+        self.header.as_ref().unwrap_or(&self.device)
+    }
+
+    /// Where the data is and how large, in a store of `store_size` bytes.
+    pub fn measure(&self, header: &Header, store_size: u64) -> Result<(Geometry, u64)> {
+        let geometry =
+            Geometry::new(header, self.header.is_some()).context(self.header_path().display())?;
+        Ok((geometry, geometry.size_in(store_size).context(self.device.display())?))
+    }
+}
+
+pub struct Claimed {
+    pub store: Store,
+    pub guard: Option<ReencryptionGuard>,
+    pub header: Header,
+    pub geometry: Geometry,
+    pub size: u64,
+}
+
+impl Claimed {
+    pub fn open(location: &Location, read_only: bool) -> Result<Self> {
+        let store = Store::claim(&location.device, read_only)?;
+        // The header names the guard, and can be trusted not to start moving only once we hold it.
+        let guard = ReencryptionGuard::take(&header::describe(location.header_path())?)?;
+        let header = header::read(location.header_path())?;
+        let (geometry, size) = location.measure(&header, store.size()?)?;
+        store.fence()?;
+        Ok(Self { store, guard, header, geometry, size })
+    }
+}

@@ -1,0 +1,132 @@
+//! Request counts and latency histograms. Each set has one writer, so none needs a locked add.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+/// Buckets per doubling of latency, as a power of two: each is at most 12.5% wide.
+const PRECISION: u32 = 3;
+/// Reaches 68 seconds.
+const BUCKETS: usize = 34 << PRECISION;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Read,
+    Write,
+    Flush,
+    Discard,
+}
+
+impl Kind {
+    pub const ALL: [Self; 4] = [Self::Read, Self::Write, Self::Flush, Self::Discard];
+
+    pub fn name(self) -> &'static str {
+        ["read", "write", "flush", "discard"][self as usize]
+    }
+}
+
+#[repr(C, align(64))]
+struct OfKind {
+    requests: AtomicU64,
+    bytes: AtomicU64,
+    errors: AtomicU64,
+    latency: [AtomicU64; BUCKETS],
+}
+
+/// One thread's counters.
+#[repr(C)]
+pub struct Counters([OfKind; Kind::ALL.len()]);
+
+fn add(counter: &AtomicU64, amount: u64) {
+    counter.store(counter.load(Relaxed).wrapping_add(amount), Relaxed);
+}
+
+impl Counters {
+    /// Counts a finished request, with its length if it succeeded.
+    #[inline]
+    pub fn count(&self, kind: Kind, bytes: Option<u64>) {
+        let counters = &self.0[kind as usize];
+        add(&counters.requests, 1);
+        match bytes {
+            Some(bytes) => add(&counters.bytes, bytes),
+            None => add(&counters.errors, 1),
+        }
+    }
+
+    pub fn time(&self, kind: Kind, latency: Duration) {
+        let nanos = (latency.as_nanos() as u64).max(1 << PRECISION);
+        let shift = nanos.ilog2() - PRECISION;
+        let bucket = ((shift as usize) << PRECISION) + (nanos >> shift) as usize;
+        add(&self.0[kind as usize].latency[bucket.min(BUCKETS - 1)], 1);
+    }
+}
+
+/// The sum over a volume's threads, for one kind of request.
+#[derive(Clone)]
+pub struct Totals {
+    pub requests: u64,
+    pub bytes: u64,
+    pub errors: u64,
+    latency: Vec<u64>,
+}
+
+impl Totals {
+    pub fn of(threads: &[Counters], kind: Kind) -> Self {
+        let sum = |field: &dyn Fn(&OfKind) -> &AtomicU64| {
+            threads.iter().fold(0u64, |sum, thread| {
+                sum.wrapping_add(field(&thread.0[kind as usize]).load(Relaxed))
+            })
+        };
+        Self {
+            requests: sum(&|it| &it.requests),
+            bytes: sum(&|it| &it.bytes),
+            errors: sum(&|it| &it.errors),
+            latency: (0..BUCKETS).map(|bucket| sum(&|it| &it.latency[bucket])).collect(),
+        }
+    }
+
+    pub fn since(&self, earlier: &Self) -> Self {
+        Self {
+            requests: self.requests.saturating_sub(earlier.requests),
+            bytes: self.bytes.saturating_sub(earlier.bytes),
+            errors: self.errors.saturating_sub(earlier.errors),
+            latency: self
+                .latency
+                .iter()
+                .zip(&earlier.latency)
+                .map(|(now, then)| now.saturating_sub(*then))
+                .collect(),
+        }
+    }
+
+    /// The upper edge of the bucket that holds the quantile, or `None` if nothing was timed.
+    pub fn latency(&self, quantile: f64) -> Option<Duration> {
+        let rank = (self.latency.iter().sum::<u64>() as f64 * quantile).ceil().max(1.0) as u64;
+        let mut seen = 0;
+        let bucket = self.latency.iter().position(|count| {
+            seen += count;
+            seen >= rank
+        })?;
+        let shift = (bucket >> PRECISION).saturating_sub(1);
+        Some(Duration::from_nanos((bucket as u64 - ((shift as u64) << PRECISION) + 1) << shift))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::volume::Shared;
+
+    #[test]
+    fn quantiles_are_within_a_bucket_of_the_truth() {
+        let shared = Shared::private().unwrap();
+        assert_eq!(Totals::of(&shared.threads, Kind::Read).latency(0.5), None);
+        for micros in 1..=1000 {
+            shared.threads[micros as usize % 3].time(Kind::Read, Duration::from_micros(micros));
+        }
+        let totals = Totals::of(&shared.threads, Kind::Read);
+        for (quantile, micros) in [(0.001, 1.0), (0.5, 500.0), (0.99, 990.0)] {
+            let ratio = totals.latency(quantile).unwrap().as_secs_f64() * 1e6 / micros;
+            assert!((1.0..=1.126).contains(&ratio), "{quantile}: {ratio}");
+        }
+    }
+}

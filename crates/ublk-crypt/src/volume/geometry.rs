@@ -1,0 +1,55 @@
+//! Where a volume's data lies in its backing store.
+
+use serde::{Deserialize, Serialize};
+
+use crate::failure::{Exit, Result};
+use crate::luks::Header;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Geometry {
+    pub data_offset: u64,
+    /// Set if the header fixes the size. Otherwise the data runs to the end of the store.
+    pub fixed_size: Option<u64>,
+    pub sector_size: u32,
+}
+
+impl Geometry {
+    /// `detached` says that the header came from somewhere other than the store.
+    pub fn new(header: &Header, detached: bool) -> Result<Self> {
+        header.check_supported()?;
+        let segment = &header.segment;
+        if !detached && segment.offset < header.end {
+            return Err(Exit::Invalid.because(match segment.offset {
+                0 => "this is a detached header; name the data device, and give the header with --header",
+                _ => "the data overlaps the LUKS header; restore it with `cryptsetup luksHeaderRestore`",
+            }));
+        }
+        Ok(Self {
+            data_offset: segment.offset,
+            fixed_size: segment.size,
+            sector_size: segment.sector_size,
+        })
+    }
+
+    /// The size of the data in a store of `store_size` bytes.
+    pub fn size_in(&self, store_size: u64) -> Result<u64> {
+        let room = store_size.saturating_sub(self.data_offset);
+        let size = self.fixed_size.unwrap_or(room);
+        if size == 0 || size > room {
+            let needed = self.data_offset.saturating_add(size.max(self.sector_size.into()));
+            return Err(Exit::Invalid.because(format_args!(
+                "too small: it has {store_size} bytes and the header needs at least {needed}; \
+                 if it is a header backup, give it with --header"
+            )));
+        }
+        match size % u64::from(self.sector_size) {
+            0 => Ok(size),
+            stray => Err(Exit::Invalid.because(format_args!(
+                "the data ends with {stray} stray bytes that do not fill a {}-byte sector; \
+                 grow the file or partition by {} bytes",
+                self.sector_size,
+                u64::from(self.sector_size) - stray
+            ))),
+        }
+    }
+}

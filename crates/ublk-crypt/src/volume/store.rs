@@ -1,0 +1,216 @@
+//! The file or block device underneath, and our exclusive claim on it.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
+use serde::{Deserialize, Serialize};
+
+use crate::failure::{Context, Exit, Failure, Result};
+use crate::luks::Source;
+use crate::sys::file::{self, ByteLock, FileId};
+use crate::sys::{Fd, retry_for};
+
+/// Held by every description that a ring writes to. The kernel keeps those open until the last
+/// write has landed, which can be well after their process is gone.
+const FENCE: ByteLock = ByteLock { start: 0, len: 1 };
+/// Held for as long as the volume is open. QEMU's image locks fall in this range too.
+const CLAIM: ByteLock = ByteLock { start: 1, len: 0 };
+
+const FENCE_PATIENCE: Duration = Duration::from_secs(120);
+
+/// How queues reach the store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Access {
+    /// Through the ring, with O_DIRECT.
+    Direct,
+    /// Through the ring and the page cache.
+    Buffered,
+    /// With plain system calls, where the ring would only hand each one to a kernel worker.
+    Inline,
+}
+
+/// The claim lasts until the last copy is dropped, in any process.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Store {
+    claim: Fd,
+    pub id: FileId,
+    pub read_only: bool,
+}
+
+/// Turns `UUID=` and its kin into a path, as cryptsetup does.
+pub fn locate(device: &Path) -> PathBuf {
+    let Some((kind @ ("UUID" | "LABEL" | "PARTUUID" | "PARTLABEL"), value)) =
+        device.to_str().and_then(|text| text.split_once('='))
+    else {
+        return device.to_owned();
+    };
+    let unquoted = value.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(value);
+    let mut link = format!("/dev/disk/by-{}/", kind.to_lowercase());
+    for character in unquoted.chars() {
+        if character.is_ascii()
+            && !character.is_ascii_alphanumeric()
+            && !"#+-.:=@_".contains(character)
+        {
+            link += &format!("\\x{:02x}", character as u8);
+        } else {
+            link.push(if kind.ends_with("UUID") {
+                character.to_ascii_lowercase()
+            } else {
+                character
+            });
+        }
+    }
+    link.into()
+}
+
+/// Opens a regular file or block device, and refuses anything else before it could block.
+pub fn open_disk(path: &Path, write: bool, exclusive: bool) -> Result<File> {
+    let wrong = |problem: &str| {
+        Exit::WrongDevice.because(format_args!("{} {problem}; check the path", path.display()))
+    };
+    let kind = match fs::metadata(path) {
+        Err(error)
+            if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
+        {
+            return Err(wrong("does not exist"));
+        }
+        other => other.context(path.display())?.file_type(),
+    };
+    if !kind.is_file() && !kind.is_block_device() {
+        return Err(wrong("is not a file or block device"));
+    }
+    let flags = if exclusive && kind.is_block_device() { libc::O_EXCL } else { 0 };
+    let opened = File::options().read(true).write(write).custom_flags(flags).open(path);
+    opened.map_err(|error| match error.kind() {
+        io::ErrorKind::ResourceBusy => in_use(path, "is mounted, mapped or open elsewhere"),
+        io::ErrorKind::ReadOnlyFilesystem | io::ErrorKind::PermissionDenied if write => {
+            Exit::Denied.because(format_args!(
+                "cannot write to {}: {error}; --readonly opens it for reading",
+                path.display()
+            ))
+        }
+        _ => Failure::from(error)
+            .exit
+            .because(format_args!("cannot open {}: check that you may read it", path.display())),
+    })
+}
+
+fn in_use(path: &Path, how: &str) -> Failure {
+    Exit::Busy.because(format_args!("{} is in use: it {how}; close that first", path.display()))
+}
+
+impl Store {
+    /// As with cryptsetup, a write-protected device is claimed read-only whatever was asked.
+    pub fn claim(path: &Path, read_only: bool) -> Result<Self> {
+        let read_only = read_only || file::is_write_protected(&open_disk(path, false, false)?);
+        let claim = open_disk(path, !read_only, true)?;
+        if !CLAIM
+            .try_take(&claim, !read_only)
+            .context(format_args!("cannot lock {}", path.display()))?
+        {
+            return Err(in_use(path, "is open in ublk-crypt, QEMU or another program"));
+        }
+        // cryptsetup reaches a file through a loop device, and takes no lock on it.
+        let id = FileId::of(&claim)?;
+        if let Some(device) = id.loop_device() {
+            return Err(in_use(path, &format!("backs /dev/{device}")));
+        }
+        Ok(Self { claim: Fd::new(claim), id, read_only })
+    }
+
+    pub fn file(&self) -> &File {
+        &self.claim
+    }
+
+    pub fn size(&self) -> io::Result<u64> {
+        self.claim.size()
+    }
+
+    /// The fastest way to serve requests whose offsets and lengths are multiples of `granularity`.
+    pub fn best_access(&self, data_offset: u64, granularity: u32) -> Access {
+        let in_memory =
+            fstatfs(self.file()).is_ok_and(|status| status.filesystem_type() == TMPFS_MAGIC);
+        let fits = |alignment| {
+            granularity.is_multiple_of(alignment) && data_offset.is_multiple_of(alignment.into())
+        };
+        match self.id {
+            FileId::File { .. } if in_memory => Access::Inline,
+            _ if file::direct_io_alignment(&self.claim).is_some_and(fits) => Access::Direct,
+            _ => Access::Buffered,
+        }
+    }
+
+    /// A description for one queue. Linux reports a writeback error once per description, so a
+    /// shared one would let one queue's flush succeed while another's takes the error.
+    pub fn open_for_queue(&self, access: Access) -> io::Result<File> {
+        let flags = if access == Access::Direct { libc::O_DIRECT } else { 0 };
+        let mut options = File::options();
+        let own = options
+            .read(true)
+            .write(!self.read_only)
+            .custom_flags(flags)
+            .open(file::path_of(self.file()))?;
+        match self.read_only || FENCE.try_take(&own, false)? {
+            true => Ok(own),
+            false => Err(io::ErrorKind::ResourceBusy.into()),
+        }
+    }
+
+    /// Waits until no earlier queue can still write.
+    pub fn fence(&self) -> Result<()> {
+        retry_for(FENCE_PATIENCE, || {
+            FENCE.is_held_by_another(&self.claim).map(|held| (!held).then_some(())).transpose()
+        })
+        .ok_or_else(|| {
+            Exit::Busy.because(
+                "an earlier server's writes are stuck in the backing store; check that disk",
+            )
+        })??;
+        Ok(())
+    }
+
+    /// Makes durable all that any queue has written. No queue may be running.
+    pub fn flush(&self) -> Result<()> {
+        if !self.read_only {
+            self.fence()?;
+            self.claim.sync_data()?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tags_become_udev_links() {
+        for (device, path) in [
+            ("UUID=AB-cd", "/dev/disk/by-uuid/ab-cd"),
+            ("LABEL=\"My d/sk é\"", "/dev/disk/by-label/My\\x20d\\x2fsk\\x20é"),
+            ("PARTUUID=01-02", "/dev/disk/by-partuuid/01-02"),
+            ("./UUID=x", "./UUID=x"),
+        ] {
+            assert_eq!(locate(device.as_ref()), Path::new(path));
+        }
+    }
+
+    #[test]
+    fn the_fence_waits_for_a_queue_to_close_its_description() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let store = Store::claim(file.path(), false).unwrap();
+        let writer = store.open_for_queue(Access::Buffered).unwrap();
+        std::thread::scope(|scope| {
+            let fence = scope.spawn(|| store.fence());
+            std::thread::sleep(Duration::from_millis(100));
+            assert!(!fence.is_finished());
+            drop(writer);
+            fence.join().unwrap().unwrap();
+        });
+    }
+}

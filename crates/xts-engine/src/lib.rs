@@ -1,0 +1,214 @@
+#![doc = include_str!("../README.md")]
+#![warn(missing_docs)]
+
+mod backend;
+mod portable;
+#[cfg(all(feature = "x86", target_arch = "x86_64"))]
+mod vector;
+
+use std::{fmt, ptr};
+
+pub use backend::Backend;
+
+/// Offsets and lengths are multiples of this, the AES block size.
+pub const BLOCK_SIZE: usize = 16;
+
+const MIN_SECTOR: usize = 512;
+const MAX_SECTOR: usize = 4096;
+
+/// Why an [`Xts`] could not be made.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The key has this unsupported length.
+    #[error("an AES-XTS key has 32, 48 or 64 bytes, not {0}")]
+    KeyLength(usize),
+    /// The sector size is unsupported.
+    #[error("a sector has 512, 1024, 2048 or 4096 bytes, not {0}")]
+    SectorSize(usize),
+    /// This CPU or build lacks the back end.
+    #[error("the {0} engine does not run on this CPU")]
+    Unavailable(Backend),
+    /// No back end has this name.
+    #[error("no engine is called {0:?}; choose vaes512, vaes256, aesni or portable")]
+    UnknownBackend(String),
+}
+
+/// The cipher of one volume. Offsets count bytes from the start of the volume's data.
+///
+/// # Panics
+///
+/// Every ciphering method panics if the offset or length is not a multiple of [`BLOCK_SIZE`], or
+/// if their sum overflows a `u64`.
+pub struct Xts {
+    keys: Keys,
+    backend: Backend,
+    sector_size: usize,
+}
+
+#[allow(clippy::large_enum_variant, reason = "a box would escape locked memory")]
+enum Keys {
+    Portable(portable::Keys),
+    #[cfg(all(feature = "x86", target_arch = "x86_64"))]
+    Vector(vector::Keys),
+}
+
+/// One pass over a range. `source` and `target` are equal or do not overlap.
+#[derive(Clone, Copy)]
+struct Pass {
+    offset: u64,
+    source: *const u8,
+    target: *mut u8,
+    len: usize,
+}
+
+impl Pass {
+    /// Cuts off the first `len` bytes and returns them.
+    fn take(&mut self, len: usize) -> Self {
+        let front = Self { len, ..*self };
+        self.offset += len as u64;
+        self.source = self.source.wrapping_add(len);
+        self.target = self.target.wrapping_add(len);
+        self.len -= len;
+        front
+    }
+
+    /// Ciphers a copy of each `unit` that the range touches, and stores only the part asked for.
+    ///
+    /// # Safety
+    ///
+    /// The pointers must be valid for `len` bytes.
+    unsafe fn through_scratch(mut self, unit: usize, cipher: impl Fn(u64, &mut [u8])) {
+        let mut scratch = [0; MAX_SECTOR];
+        while self.len > 0 {
+            let skip = (self.offset % unit as u64) as usize;
+            let part = self.take(self.len.min(unit - skip));
+            // SAFETY: `part` lies inside the caller's range, and `skip + part.len <= unit`.
+            unsafe {
+                ptr::copy_nonoverlapping(part.source, scratch[skip..].as_mut_ptr(), part.len);
+                cipher(part.offset - skip as u64, &mut scratch[..unit]);
+                ptr::copy_nonoverlapping(scratch[skip..].as_ptr(), part.target, part.len);
+            }
+        }
+    }
+}
+
+impl Xts {
+    /// Uses the fastest back end that this CPU has. `key` is the data key, then the tweak key.
+    pub fn new(key: &[u8], sector_size: usize) -> Result<Self, Error> {
+        Self::with_backend(key, sector_size, Backend::fastest())
+    }
+
+    /// Uses the given back end. All of them produce the same bytes.
+    pub fn with_backend(key: &[u8], sector_size: usize, backend: Backend) -> Result<Self, Error> {
+        if ![32, 48, 64].contains(&key.len()) {
+            return Err(Error::KeyLength(key.len()));
+        }
+        if !sector_size.is_power_of_two() || !(MIN_SECTOR..=MAX_SECTOR).contains(&sector_size) {
+            return Err(Error::SectorSize(sector_size));
+        }
+        let (data_key, tweak_key) = key.split_at(key.len() / 2);
+        let keys = match backend {
+            Backend::Portable => Some(Keys::Portable(portable::Keys::new(data_key, tweak_key))),
+            #[cfg(all(feature = "x86", target_arch = "x86_64"))]
+            _ => vector::Keys::new(data_key, tweak_key, sector_size, backend).map(Keys::Vector),
+            #[cfg(not(all(feature = "x86", target_arch = "x86_64")))]
+            _ => None,
+        };
+        let keys = keys.ok_or(Error::Unavailable(backend))?;
+        Ok(Self { keys, backend, sector_size })
+    }
+
+    /// The back end in use.
+    pub fn backend(&self) -> Backend {
+        self.backend
+    }
+
+    /// The sector size in bytes.
+    pub fn sector_size(&self) -> usize {
+        self.sector_size
+    }
+
+    /// Encrypts `data` in place.
+    #[inline]
+    pub fn encrypt(&self, offset: u64, data: &mut [u8]) {
+        let start = data.as_mut_ptr();
+        // SAFETY: both pointers are the same live slice.
+        unsafe { self.encrypt_raw(offset, start, start, data.len()) }
+    }
+
+    /// Decrypts `data` in place.
+    #[inline]
+    pub fn decrypt(&self, offset: u64, data: &mut [u8]) {
+        let start = data.as_mut_ptr();
+        // SAFETY: both pointers are the same live slice.
+        unsafe { self.decrypt_raw(offset, start, start, data.len()) }
+    }
+
+    /// Encrypts `source` into `target`. Also panics if their lengths differ.
+    #[inline]
+    pub fn encrypt_to(&self, offset: u64, source: &[u8], target: &mut [u8]) {
+        assert_eq!(source.len(), target.len(), "source and target lengths differ");
+        // SAFETY: the borrows prove that the slices are live and apart.
+        unsafe { self.encrypt_raw(offset, source.as_ptr(), target.as_mut_ptr(), source.len()) }
+    }
+
+    /// Decrypts `source` into `target`. Also panics if their lengths differ.
+    #[inline]
+    pub fn decrypt_to(&self, offset: u64, source: &[u8], target: &mut [u8]) {
+        assert_eq!(source.len(), target.len(), "source and target lengths differ");
+        // SAFETY: the borrows prove that the slices are live and apart.
+        unsafe { self.decrypt_raw(offset, source.as_ptr(), target.as_mut_ptr(), source.len()) }
+    }
+
+    /// Encrypts memory that another process may be watching or changing, such as a guest's. Each
+    /// block is loaded once, and only its final value is stored.
+    ///
+    /// # Safety
+    ///
+    /// `source` must be readable and `target` writable for `len` bytes. They must be equal or not
+    /// overlap. They need no alignment.
+    #[inline]
+    pub unsafe fn encrypt_raw(&self, offset: u64, source: *const u8, target: *mut u8, len: usize) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.cipher::<true>(Pass { offset, source, target, len }) }
+    }
+
+    /// The inverse of [`encrypt_raw`](Self::encrypt_raw).
+    ///
+    /// # Safety
+    ///
+    /// As for [`encrypt_raw`](Self::encrypt_raw).
+    #[inline]
+    pub unsafe fn decrypt_raw(&self, offset: u64, source: *const u8, target: *mut u8, len: usize) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.cipher::<false>(Pass { offset, source, target, len }) }
+    }
+
+    #[inline]
+    unsafe fn cipher<const ENCRYPT: bool>(&self, pass: Pass) {
+        let len = pass.len as u64;
+        assert!(
+            (pass.offset | len).is_multiple_of(BLOCK_SIZE as u64)
+                && pass.offset.checked_add(len).is_some(),
+            "the range is not whole 16-byte blocks below 2^64"
+        );
+        // SAFETY: the caller vouches for the pointers, and the range was just checked.
+        unsafe {
+            match &self.keys {
+                Keys::Portable(keys) => keys.cipher(ENCRYPT, self.sector_size, pass),
+                #[cfg(all(feature = "x86", target_arch = "x86_64"))]
+                Keys::Vector(keys) => keys.cipher::<ENCRYPT>(pass),
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Xts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Xts")
+            .field("backend", &self.backend)
+            .field("sector_size", &self.sector_size)
+            .finish_non_exhaustive()
+    }
+}
