@@ -2,11 +2,13 @@
 
 use std::arch::x86_64::*;
 
-use zeroize::Zeroize;
+use zeroize::{Zeroize, Zeroizing};
 
-/// Room for the 15 round keys of AES-256.
-type RoundKeys = [__m128i; 15];
+/// Room for the 15 round keys of AES-256. Each is stored once for every lane of the widest
+/// register, because a plain load is free and a broadcast costs a tenth of the throughput.
+pub(super) type RoundKeys = [[__m128i; 4]; 15];
 
+#[repr(C, align(64))]
 pub(super) struct Schedule {
     pub encrypt: RoundKeys,
     /// For the equivalent inverse cipher, in order of use.
@@ -18,15 +20,15 @@ pub(super) struct Schedule {
 impl Schedule {
     #[target_feature(enable = "aes")]
     pub fn new(data_key: &[u8], tweak_key: &[u8], sector_size: usize) -> Self {
-        let empty = [_mm_setzero_si128(); 15];
+        let empty = [[_mm_setzero_si128(); 4]; 15];
         let mut schedule = Self { encrypt: empty, decrypt: empty, tweak: empty, sector_size };
         expand(data_key, &mut schedule.encrypt);
         expand(tweak_key, &mut schedule.tweak);
         let rounds = data_key.len() / 4 + 6;
         for round in 0..=rounds {
-            let key = schedule.encrypt[rounds - round];
+            let [key, ..] = schedule.encrypt[rounds - round];
             let outermost = round == 0 || round == rounds;
-            schedule.decrypt[round] = if outermost { key } else { _mm_aesimc_si128(key) };
+            schedule.decrypt[round] = [if outermost { key } else { _mm_aesimc_si128(key) }; 4];
         }
         schedule
     }
@@ -42,8 +44,7 @@ impl Drop for Schedule {
 
 #[target_feature(enable = "aes")]
 fn expand(key: &[u8], round_keys: &mut RoundKeys) {
-    // SAFETY: the two arrays have the same size, and any bits are valid in both.
-    let words: &mut [u32; 60] = unsafe { &mut *round_keys.as_mut_ptr().cast() };
+    let mut words = Zeroizing::new([0u32; 60]);
     let key_words = key.len() / 4;
     for (word, bytes) in words.iter_mut().zip(key.as_chunks().0) {
         *word = u32::from_le_bytes(*bytes);
@@ -58,6 +59,9 @@ fn expand(key: &[u8], round_keys: &mut RoundKeys) {
             word = substitute(word);
         }
         words[index] = words[index - key_words] ^ word;
+    }
+    for (round_key, &[a, b, c, d]) in round_keys.iter_mut().zip(words.as_chunks().0) {
+        *round_key = [_mm_setr_epi32(a as i32, b as i32, c as i32, d as i32); 4];
     }
 }
 

@@ -74,6 +74,10 @@ impl Vector for Software {
         Self(array::from_fn(|lane| times_x(self.0[lane], power + lane)))
     }
 
+    unsafe fn pinned(self) -> Self {
+        self
+    }
+
     unsafe fn times_x8(self) -> Self {
         Self(self.0.map(|lane| times_x(lane, 8)))
     }

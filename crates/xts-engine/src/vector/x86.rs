@@ -104,6 +104,17 @@ macro_rules! lanewise {
     };
 }
 
+macro_rules! pinned {
+    ($feature:literal, $class:ident) => {
+        #[inline]
+        #[target_feature(enable = $feature)]
+        unsafe fn pinned(mut self) -> Self {
+            std::arch::asm!("/* {} */", inout($class) self, options(nomem, nostack, preserves_flags));
+            self
+        }
+    };
+}
+
 /// Shift counts of `first + i * step` for both halves of lane `i`.
 trait Shifts {
     unsafe fn shifts(first: i64, step: i64) -> Self;
@@ -134,6 +145,8 @@ impl Shifts for __m512i {
 impl Vector for __m128i {
     const LANES: usize = 1;
 
+    pinned!("sse2", xmm_reg);
+
     lanewise! {
         _mm_loadu_si128, _mm_storeu_si128, _mm_xor_si128,
         _mm_aesenc_si128, _mm_aesenclast_si128, _mm_aesdec_si128, _mm_aesdeclast_si128,
@@ -153,6 +166,8 @@ impl Vector for __m128i {
 
 impl Vector for __m256i {
     const LANES: usize = 2;
+
+    pinned!("avx", ymm_reg);
 
     lanewise! {
         _mm256_loadu_si256, _mm256_storeu_si256, _mm256_xor_si256,
@@ -174,6 +189,8 @@ impl Vector for __m256i {
 
 impl Vector for __m512i {
     const LANES: usize = 4;
+
+    pinned!("avx512f", zmm_reg);
 
     lanewise! {
         _mm512_loadu_si512, _mm512_storeu_si512, _mm512_xor_si512,

@@ -10,17 +10,29 @@
 //! - Seeds are encrypted one register at a time, at least a sector before they are needed.
 //! - Inside a sector each register's tweaks advance on their own. A group is a multiple of eight
 //!   blocks, so that takes byte shifts and one carry-less multiplication.
-//! - The closing mask is folded into the last round key.
+//! - The next group's tweaks are made between this group's rounds, where the compiler is held to
+//!   leaving them, and the closing mask is folded into the last round key.
 
 use std::arch::x86_64::{__m128i, _MM_HINT_T0, _mm_prefetch, _mm_setzero_si128};
-use std::array;
 
-use super::Schedule;
+use super::schedule::{RoundKeys, Schedule};
 use crate::{BLOCK_SIZE, MIN_SECTOR};
 
 const REGISTERS: usize = 8;
 const CACHE_LINE: usize = 64;
-const PREFETCH_DISTANCE: usize = 2048;
+const PREFETCH_DISTANCE: usize = 4096;
+
+/// Repeats the body for each register. A loop that the compiler chose not to unroll would move
+/// the whole group from registers to the stack.
+macro_rules! each_register {
+    ($register:ident => $body:expr) => {
+        each_register!($register => $body; 0 1 2 3 4 5 6 7)
+    };
+    ($register:ident => $body:expr; $($index:literal)*) => {$({
+        let $register: usize = $index;
+        $body;
+    })*};
+}
 
 /// A register of AES blocks, one per lane.
 ///
@@ -45,6 +57,8 @@ pub(super) trait Vector: Copy {
     unsafe fn times_x8(self) -> Self;
     /// Multiplies every lane by `x^(8 * LANES)`, which moves a tweak on by one group.
     unsafe fn next_group(self) -> Self;
+    /// The same value, which the compiler must have computed by this point.
+    unsafe fn pinned(self) -> Self;
 }
 
 /// # Safety
@@ -79,11 +93,20 @@ pub(super) unsafe fn cipher<V: Vector, const ROUNDS: usize, const ENCRYPT: bool>
         let reaches = |sector: usize| sector * sector_size < skip + len;
 
         encrypt_seeds::<V, ROUNDS>(schedule, first_number, step).store(slot(0).cast());
+        // These are free while the first seed is on its way. Later ones for the target do not pay.
+        for start in (0..len.min(PREFETCH_DISTANCE)).step_by(MIN_SECTOR) {
+            prefetch(source.add(start), MIN_SECTOR);
+            if source != target {
+                prefetch(target.add(start), MIN_SECTOR);
+            }
+        }
+        let lead = |done| if done + PREFETCH_DISTANCE < len { PREFETCH_DISTANCE } else { 0 };
         let mut seed = V::splat(*slot(0));
         for _ in 0..skip / group {
             seed = seed.next_group();
         }
-        let mut tweaks = spread(seed);
+        let mut tweaks = [seed; REGISTERS];
+        each_register!(register => tweaks[register] = from_seed(seed, &tweaks, register));
 
         let (mut sector, mut done, mut sector_end) = (0, 0, sector_size - skip);
         loop {
@@ -94,35 +117,39 @@ pub(super) unsafe fn cipher<V: Vector, const ROUNDS: usize, const ENCRYPT: bool>
             }
             let last_group = sector_end.min(len) - group;
             while done < last_group {
-                let mut next = tweaks;
-                for tweak in &mut next {
-                    *tweak = tweak.next_group();
-                }
-                prefetch(source, target, done, group, len);
                 cipher_group::<V, ROUNDS, ENCRYPT>(
-                    keys.cast(),
-                    tweaks,
+                    keys,
+                    &mut tweaks,
+                    None,
                     source.add(done),
                     target.add(done),
+                    lead(done),
                 );
-                (tweaks, done) = (next, done + group);
+                done += group;
             }
             sector += 1;
-            let next = spread(V::splat(*slot(sector)));
-            prefetch(source, target, done, group, len);
+            let seed = Some(V::splat(*slot(sector)));
             cipher_group::<V, ROUNDS, ENCRYPT>(
-                keys.cast(),
-                tweaks,
+                keys,
+                &mut tweaks,
+                seed,
                 source.add(done),
                 target.add(done),
+                lead(done),
             );
-            (tweaks, done) = (next, done + group);
+            done += group;
             if done == len {
                 return;
             }
             sector_end += sector_size;
         }
     }
+}
+
+#[inline(always)]
+unsafe fn round_key<V: Vector>(keys: *const RoundKeys, round: usize) -> V {
+    // SAFETY: the caller vouches for the schedule, and each key fills the widest register.
+    unsafe { V::load((&raw const (*keys)[round]).cast()) }
 }
 
 #[inline(always)]
@@ -133,67 +160,79 @@ unsafe fn encrypt_seeds<V: Vector, const ROUNDS: usize>(
 ) -> V {
     // SAFETY: the schedule holds `ROUNDS + 1` keys, and the caller vouches for the CPU.
     unsafe {
-        let keys: *const __m128i = (&raw const (*schedule).tweak).cast();
-        let mut state = V::count(first_number, step).xor(V::splat(*keys));
+        let keys = &raw const (*schedule).tweak;
+        let mut state = V::count(first_number, step).xor(round_key::<V>(keys, 0));
         for round in 1..ROUNDS {
-            state = state.round::<true>(V::splat(*keys.add(round)));
+            state = state.round::<true>(round_key::<V>(keys, round));
         }
-        state.last_round::<true>(V::splat(*keys.add(ROUNDS)))
+        state.last_round::<true>(round_key::<V>(keys, ROUNDS))
     }
 }
 
-/// The tweaks of a group, from the tweak of its first block in every lane.
+/// A register's tweaks in the group whose first tweak fills `seed`. `earlier` holds those of the
+/// registers before it.
 #[inline(always)]
-unsafe fn spread<V: Vector>(first: V) -> [V; REGISTERS] {
-    let per_byte = 8 / V::LANES;
-    let mut tweaks = [first; REGISTERS];
-    for register in 0..REGISTERS {
-        // SAFETY: the caller vouches for the CPU.
-        tweaks[register] = unsafe {
-            match register.checked_sub(per_byte) {
-                None => first.times_rising_powers(register * V::LANES),
-                Some(earlier) => tweaks[earlier].times_x8(),
-            }
-        };
+unsafe fn from_seed<V: Vector>(seed: V, earlier: &[V; REGISTERS], register: usize) -> V {
+    // SAFETY: the caller vouches for the CPU.
+    unsafe {
+        match register.checked_sub(8 / V::LANES) {
+            None => seed.times_rising_powers(register * V::LANES),
+            Some(eight_blocks_back) => earlier[eight_blocks_back].times_x8(),
+        }
     }
-    tweaks
 }
 
+/// Leaves in `tweaks` those of the next group, which starts a sector if there is a `next_seed`.
+/// Prefetches the source `lead` bytes on, a line at a time: in a burst it slows cold data down.
 #[inline(always)]
 unsafe fn cipher_group<V: Vector, const ROUNDS: usize, const ENCRYPT: bool>(
-    keys: *const __m128i,
-    tweaks: [V; REGISTERS],
+    keys: *const RoundKeys,
+    tweaks: &mut [V; REGISTERS],
+    next_seed: Option<V>,
     source: *const u8,
     target: *mut u8,
+    lead: usize,
 ) {
     let width = V::LANES * BLOCK_SIZE;
     // SAFETY: the caller vouches for the CPU, for one group of memory and for `ROUNDS + 1` keys.
     unsafe {
-        let key = V::splat(*keys);
-        let mut states = tweaks;
-        for (register, state) in states.iter_mut().enumerate() {
-            *state = state.xor(key).xor(V::load(source.add(register * width)));
-        }
-        for round in 1..ROUNDS {
-            let key = V::splat(*keys.add(round));
-            for state in &mut states {
-                *state = state.round::<ENCRYPT>(key);
+        let (mut last_keys, mut states) = (*tweaks, *tweaks);
+        let key = round_key::<V>(keys, 0);
+        each_register!(register => {
+            states[register] = tweaks[register].xor(key).xor(V::load(source.add(register * width)))
+        });
+        each_register!(step => {
+            let key = round_key::<V>(keys, 1 + step);
+            each_register!(register => states[register] = states[register].round::<ENCRYPT>(key));
+            if (step * width).is_multiple_of(CACHE_LINE) {
+                prefetch(source.add(lead + step * width), CACHE_LINE);
             }
+            states[REGISTERS - 1] = states[REGISTERS - 1].pinned();
+            last_keys[step] = tweaks[step].xor(round_key(keys, ROUNDS));
+            tweaks[step] = match next_seed {
+                Some(seed) => from_seed(seed, tweaks, step).pinned(),
+                None => {
+                    // The old tweak is now dead, so the new one can take its register.
+                    last_keys[step] = last_keys[step].pinned();
+                    tweaks[step].next_group().pinned()
+                }
+            }
+        });
+        for round in 1 + REGISTERS..ROUNDS {
+            let key = round_key::<V>(keys, round);
+            each_register!(register => states[register] = states[register].round::<ENCRYPT>(key));
         }
-        let key = V::splat(*keys.add(ROUNDS));
-        for register in 0..REGISTERS {
-            let block = states[register].last_round::<ENCRYPT>(key.xor(tweaks[register]));
-            block.store(target.add(register * width));
-        }
+        each_register!(register => {
+            let block = states[register].last_round::<ENCRYPT>(last_keys[register]);
+            block.store(target.add(register * width))
+        });
     }
 }
 
 #[inline(always)]
-fn prefetch(source: *const u8, target: *mut u8, done: usize, group: usize, len: usize) {
-    let _ = (target, len, array::from_fn::<u8, 0, _>(|_| 0));
-    for line in 0..group / CACHE_LINE {
-        let ahead = done + PREFETCH_DISTANCE + line * CACHE_LINE;
+fn prefetch(start: *const u8, len: usize) {
+    for line in 0..len / CACHE_LINE {
         // SAFETY: a prefetch never faults, whatever the address.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(source.wrapping_add(ahead).cast()) };
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(line * CACHE_LINE).cast()) };
     }
 }
