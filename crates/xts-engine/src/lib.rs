@@ -6,6 +6,7 @@ mod portable;
 #[cfg(all(feature = "x86", target_arch = "x86_64"))]
 mod vector;
 
+use std::mem::MaybeUninit;
 use std::{fmt, ptr};
 
 pub use backend::Backend;
@@ -40,7 +41,13 @@ pub enum Error {
 ///
 /// Every ciphering method panics if the offset or length is not a multiple of [`BLOCK_SIZE`], or
 /// if their sum overflows a `u64`.
-pub struct Xts {
+pub struct Xts(
+    /// Always initialised. The wrapper lets all of it be wiped, including padding, which a move
+    /// fills with whatever was on the stack.
+    MaybeUninit<State>,
+);
+
+struct State {
     keys: Keys,
     backend: Backend,
     sector_size: usize,
@@ -116,17 +123,23 @@ impl Xts {
             _ => None,
         };
         let keys = keys.ok_or(Error::Unavailable(backend))?;
-        Ok(Self { keys, backend, sector_size })
+        Ok(Self(MaybeUninit::new(State { keys, backend, sector_size })))
+    }
+
+    #[inline]
+    fn state(&self) -> &State {
+        // SAFETY: it is initialised from construction until drop.
+        unsafe { self.0.assume_init_ref() }
     }
 
     /// The back end in use.
     pub fn backend(&self) -> Backend {
-        self.backend
+        self.state().backend
     }
 
     /// The sector size in bytes.
     pub fn sector_size(&self) -> usize {
-        self.sector_size
+        self.state().sector_size
     }
 
     /// Encrypts `data` in place.
@@ -195,8 +208,8 @@ impl Xts {
         );
         // SAFETY: the caller vouches for the pointers, and the range was just checked.
         unsafe {
-            match &self.keys {
-                Keys::Portable(keys) => keys.cipher(ENCRYPT, self.sector_size, pass),
+            match &self.state().keys {
+                Keys::Portable(keys) => keys.cipher(ENCRYPT, self.state().sector_size, pass),
                 #[cfg(all(feature = "x86", target_arch = "x86_64"))]
                 Keys::Vector(keys) => keys.cipher::<ENCRYPT>(pass),
             }
@@ -204,11 +217,21 @@ impl Xts {
     }
 }
 
+impl Drop for Xts {
+    fn drop(&mut self) {
+        // SAFETY: it is initialised, and is not used again. Zeros are a valid `MaybeUninit`.
+        unsafe {
+            self.0.assume_init_drop();
+            zeroize::zeroize_flat_type(&raw mut self.0);
+        }
+    }
+}
+
 impl fmt::Debug for Xts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Xts")
-            .field("backend", &self.backend)
-            .field("sector_size", &self.sector_size)
+            .field("backend", &self.state().backend)
+            .field("sector_size", &self.state().sector_size)
             .finish_non_exhaustive()
     }
 }

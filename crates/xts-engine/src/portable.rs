@@ -1,4 +1,4 @@
-//! The back end for any CPU. The `aes` crate wipes its own round keys.
+//! The back end for any CPU.
 
 use aes::cipher::{BlockCipherDecrypt, BlockCipherEncrypt, BlockSizeUser, KeyInit, consts::U16};
 use aes::{Aes128, Aes192, Aes256};

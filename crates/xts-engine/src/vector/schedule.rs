@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use zeroize::{Zeroize, Zeroizing};
+use zeroize::Zeroizing;
 
 /// Room for the 15 round keys of AES-256. Each is stored once for every lane of the widest
 /// register, because a plain load is free and a broadcast costs a tenth of the throughput.
@@ -31,14 +31,6 @@ impl Schedule {
             schedule.decrypt[round] = [if outermost { key } else { _mm_aesimc_si128(key) }; 4];
         }
         schedule
-    }
-}
-
-impl Drop for Schedule {
-    fn drop(&mut self) {
-        self.encrypt.zeroize();
-        self.decrypt.zeroize();
-        self.tweak.zeroize();
     }
 }
 

@@ -99,8 +99,11 @@ fn four_lanes_agree_with_the_portable_back_end() {
             encrypt: cipher::<Software, 14, true>,
             decrypt: cipher::<Software, 14, false>,
         };
-        let software =
-            Xts { keys: crate::Keys::Vector(keys), backend: Backend::Vaes512, sector_size };
+        let software = Xts(mem::MaybeUninit::new(crate::State {
+            keys: crate::Keys::Vector(keys),
+            backend: Backend::Vaes512,
+            sector_size,
+        }));
         for offset in [0, 16, 3584, (1 << 41) - 1024, u64::MAX - 65535] {
             for len in [16, 512, 2064, 4608, 9 * 4096, 13 * 4096 + 48] {
                 let plain: Vec<u8> = (0..len).map(|index| (index % 251) as u8).collect();

@@ -78,9 +78,9 @@ impl GuestMemory {
         Some(())
     }
 
-    /// Copies one descriptor out of a table.
+    /// Copies one descriptor out of a table, and notes where it was.
     #[inline]
-    pub(super) fn read_descriptor(&self, address: u64) -> Option<u128> {
+    pub(super) fn read_descriptor(&self, address: u64, place: &mut usize) -> Option<u128> {
         let mut bytes = [0u8; 16];
         let mut filled = 0;
         self.visit(address, 16, |run| {
@@ -92,8 +92,19 @@ impl GuestMemory {
                 }
             }
             filled += run.len;
+            *place = run.start as usize;
         })?;
         // The barrier keeps the compiler from reading guest memory again in place of the copy.
         Some(u128::from_le_bytes(std::hint::black_box(bytes)))
+    }
+}
+
+/// Only a hint, so the address need not be mapped any more.
+#[inline]
+pub(super) fn prefetch(#[allow(unused_variables)] address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, whatever the address.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address as *const i8);
     }
 }

@@ -58,6 +58,8 @@ impl Spans {
 pub struct Chain {
     readable: Spans,
     writable: Spans,
+    /// The addresses of the last request's first descriptors, header and status.
+    touched: [usize; 5],
 }
 
 impl Chain {
@@ -65,6 +67,13 @@ impl Chain {
     #[inline]
     pub fn data(&self) -> &[Span] {
         if self.writable.len > 0 { &self.writable.list } else { &self.readable.list }
+    }
+
+    /// A client with one request at a time reuses the same places. Asking for them together
+    /// overlaps cache misses that would otherwise each wait for the one before.
+    #[inline]
+    pub fn prefetch_likely_places(&self) {
+        self.touched.into_iter().for_each(super::memory::prefetch);
     }
 
     /// Returns what to do and where the status goes. A chain with no status byte is [`Broken`].
@@ -77,6 +86,8 @@ impl Chain {
         head: u16,
     ) -> Result<(Action, *mut u8), Broken> {
         let (sound, status) = self.walk(memory, table, size.into(), head)?;
+        self.touched[3] = self.readable.list.first().map_or(0, |header| header.start as usize);
+        self.touched[4] = status as usize;
         let action = if sound { self.interpret().unwrap_or(MALFORMED) } else { MALFORMED };
         Ok((action, status))
     }
@@ -96,12 +107,13 @@ impl Chain {
         let (mut index, mut indirect, mut sound) = (u64::from(head), false, true);
         let mut last_writable = None;
         // The extra turn is for the descriptor that points to an indirect table.
-        for _ in 0..=MAX_DESCRIPTORS {
+        for count in 0..MAX_DESCRIPTORS + 1 {
             let place = table
                 .checked_add(index * DESCRIPTOR_SIZE)
                 .filter(|_| index < size)
                 .ok_or(Broken)?;
-            let descriptor = memory.read_descriptor(place).ok_or(Broken)?;
+            let descriptor =
+                memory.read_descriptor(place, &mut self.touched[count.min(2)]).ok_or(Broken)?;
             let (address, len) = (descriptor as u64, u64::from((descriptor >> 64) as u32));
             let flags = u32::from((descriptor >> 96) as u16);
             if flags & VRING_DESC_F_INDIRECT != 0 {

@@ -23,6 +23,9 @@ const BELL: u32 = 0;
 const BATCH_REQUESTS: usize = 8;
 const BATCH_BYTES: u64 = 64 << 10;
 
+/// Looks at the rings between two looks at the clock and the disk.
+const GLANCES: usize = 16;
+
 /// A new attachment, and where to report once nothing uses the old one.
 pub struct Rewire(pub Arc<Attachment>, pub Sender<io::Result<()>>);
 
@@ -130,7 +133,7 @@ impl Worker<'_, '_> {
             if self.step(true) {
                 poller.found_work();
             } else if !self.rings.is_empty() && poller.should_spin(Instant::now) {
-                std::hint::spin_loop();
+                self.spin();
             } else if !self.bell_rang {
                 self.sleep();
             }
@@ -147,6 +150,17 @@ impl Worker<'_, '_> {
             if !progressed {
                 self.queue.wait();
             }
+        }
+    }
+
+    /// Watches the rings for a moment, more closely than a whole step would.
+    #[inline]
+    fn spin(&mut self) {
+        for _ in 0..GLANCES {
+            if self.rings.iter_mut().any(Vring::has_new) {
+                return self.chain.prefetch_likely_places();
+            }
+            std::hint::spin_loop();
         }
     }
 
