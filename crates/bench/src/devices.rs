@@ -34,6 +34,9 @@ pub struct Options {
     /// The clock counts instructions, as in `scripts/guest --counting`; label the results so
     #[arg(long)]
     counting: bool,
+    /// Options for `ublk-crypt open`, after `--`
+    #[arg(last = true)]
+    tuning: Vec<String>,
 }
 
 /// Runs a script when dropped, which an error or an interrupt also leads to.
@@ -98,7 +101,7 @@ fn set_up<'a>(
     lab: &'a Lab,
     side: &str,
     sector: u32,
-    on_file: bool,
+    options: &Options,
 ) -> Result<(PathBuf, Vec<Undo<'a>>)> {
     let name = format!("ublk-crypt-bench-{}", std::process::id());
     let unlock = format!("{name} -d key --header header-{sector}");
@@ -106,13 +109,18 @@ fn set_up<'a>(
     let device = match side {
         PLAIN => lab.path("backing"),
         OURS => {
-            let path = lab.try_run(&format!("ublk-crypt open backing {unlock}"))?;
+            lab.write(
+                "tuning",
+                options.tuning.iter().map(|word| format!("{word}\0")).collect::<String>(),
+            );
+            let path =
+                lab.try_run(&format!("xargs -0 -a tuning ublk-crypt open backing {unlock}"))?;
             undo.push(Undo(lab, format!("ublk-crypt close {name}")));
             path.into()
         }
         _ => {
             let mut lower = "backing".to_owned();
-            if on_file {
+            if options.file_in.is_some() {
                 lower = lab.try_run("modprobe -q loop || true; losetup --find --show backing")?;
                 undo.push(Undo(lab, format!("losetup -d {lower}")));
                 // Not every filesystem allows it, and then we do without it too.
@@ -171,10 +179,12 @@ pub fn race(settings: &Settings, options: &Options) -> Result<Report> {
         report.metrics = units.map(Into::into).into();
     }
     report.note("fio", Some(host::version_of("fio").context("install fio")?));
+    report.note("options", Some(options.tuning.join(" ")).filter(|words| !words.is_empty()));
     report.note("cryptsetup", host::version_of("cryptsetup"));
 
     let lab = Lab::within(options.file_in.as_deref().unwrap_or("/var/tmp".as_ref()))?;
-    lab.try_run("modprobe -a ublk_drv dm_crypt")?;
+    // Without udev, nothing loads the fast cipher for dm-crypt.
+    lab.try_run("modprobe -a ublk_drv dm_crypt; modprobe -q aesni_intel || true")?;
     let _backing = provide_backing(&lab, options)?;
     lab.try_run(&format!(
         "for sector in 512 4096; do cryptsetup luksFormat $QUICK -d key --sector-size $sector --header header-$sector backing; done
@@ -193,7 +203,7 @@ pub fn race(settings: &Settings, options: &Options) -> Result<Report> {
                 .map(|workload| (format!("{}, {sector}-byte sectors", workload.name), workload));
             let cases: Vec<_> = named.filter(|(case, _)| settings.wants(case)).collect();
             for side in [OURS, DEFAULT, INLINE, PLAIN].into_iter().filter(|_| !cases.is_empty()) {
-                let (device, _undo) = set_up(&lab, side, sector, options.file_in.is_some())?;
+                let (device, _undo) = set_up(&lab, side, sector, options)?;
                 for (case, workload) in &cases {
                     report.record(
                         case,

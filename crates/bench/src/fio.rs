@@ -21,13 +21,17 @@ const fn untargeted(name: &'static str, options: &'static str) -> Workload {
     Workload { name, options, targets: [None, None] }
 }
 
-pub const WORKLOADS: [Workload; 9] = [
+pub const WORKLOADS: [Workload; 10] = [
     Workload { name: "4K mixed psync", options: "rw=readwrite", targets: [Some(1.2), None] },
     Workload {
         name: "4K random mixed, depth 32",
         options: "rw=randrw ioengine=io_uring iodepth=32",
         targets: [Some(1.3), Some(1.2)],
     },
+    untargeted(
+        "4K random mixed, depth 32 in batches",
+        "rw=randrw ioengine=io_uring iodepth=32 iodepth_batch=32 iodepth_batch_complete_max=32",
+    ),
     Workload {
         name: "1M sequential mixed",
         options: "rw=readwrite bs=1M",

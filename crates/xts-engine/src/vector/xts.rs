@@ -100,7 +100,7 @@ pub(super) unsafe fn cipher<V: Vector, const ROUNDS: usize, const ENCRYPT: bool>
                 prefetch(target.add(start), MIN_SECTOR);
             }
         }
-        let lead = |done| if done + PREFETCH_DISTANCE < len { PREFETCH_DISTANCE } else { 0 };
+
         let mut seed = V::splat(*slot(0));
         for _ in 0..skip / group {
             seed = seed.next_group();
@@ -115,6 +115,7 @@ pub(super) unsafe fn cipher<V: Vector, const ROUNDS: usize, const ENCRYPT: bool>
                 let number = first_number + ahead as u64 * step;
                 encrypt_seeds::<V, ROUNDS>(schedule, number, step).store(slot(ahead).cast());
             }
+            let lead = if sector_end + PREFETCH_DISTANCE <= len { PREFETCH_DISTANCE } else { 0 };
             let last_group = sector_end.min(len) - group;
             while done < last_group {
                 cipher_group::<V, ROUNDS, ENCRYPT>(
@@ -123,7 +124,7 @@ pub(super) unsafe fn cipher<V: Vector, const ROUNDS: usize, const ENCRYPT: bool>
                     None,
                     source.add(done),
                     target.add(done),
-                    lead(done),
+                    lead,
                 );
                 done += group;
             }
@@ -135,7 +136,7 @@ pub(super) unsafe fn cipher<V: Vector, const ROUNDS: usize, const ENCRYPT: bool>
                 seed,
                 source.add(done),
                 target.add(done),
-                lead(done),
+                lead,
             );
             done += group;
             if done == len {
@@ -176,6 +177,7 @@ unsafe fn from_seed<V: Vector>(seed: V, earlier: &[V; REGISTERS], register: usiz
     // SAFETY: the caller vouches for the CPU.
     unsafe {
         match register.checked_sub(8 / V::LANES) {
+            None if V::LANES == 1 && register == 0 => seed,
             None => seed.times_rising_powers(register * V::LANES),
             Some(eight_blocks_back) => earlier[eight_blocks_back].times_x8(),
         }
@@ -197,6 +199,9 @@ unsafe fn cipher_group<V: Vector, const ROUNDS: usize, const ENCRYPT: bool>(
     // SAFETY: the caller vouches for the CPU, for one group of memory and for `ROUNDS + 1` keys.
     unsafe {
         let (mut last_keys, mut states) = (*tweaks, *tweaks);
+        // Only AVX-512 has the registers to hold a seed and its tweaks beside a group.
+        let (seed_between_rounds, seed_after) =
+            if V::LANES == 4 { (next_seed, None) } else { (None, next_seed) };
         let key = round_key::<V>(keys, 0);
         each_register!(register => {
             states[register] = tweaks[register].xor(key).xor(V::load(source.add(register * width)))
@@ -209,13 +214,12 @@ unsafe fn cipher_group<V: Vector, const ROUNDS: usize, const ENCRYPT: bool>(
             }
             states[REGISTERS - 1] = states[REGISTERS - 1].pinned();
             last_keys[step] = tweaks[step].xor(round_key(keys, ROUNDS));
-            tweaks[step] = match next_seed {
-                Some(seed) => from_seed(seed, tweaks, step).pinned(),
-                None => {
-                    // The old tweak is now dead, so the new one can take its register.
-                    last_keys[step] = last_keys[step].pinned();
-                    tweaks[step].next_group().pinned()
-                }
+            if let Some(seed) = seed_between_rounds {
+                tweaks[step] = from_seed(seed, tweaks, step).pinned();
+            } else if next_seed.is_none() {
+                // The old tweak is now dead, so the new one can take its register.
+                last_keys[step] = last_keys[step].pinned();
+                tweaks[step] = tweaks[step].next_group().pinned();
             }
         });
         for round in 1 + REGISTERS..ROUNDS {
@@ -223,9 +227,11 @@ unsafe fn cipher_group<V: Vector, const ROUNDS: usize, const ENCRYPT: bool>(
             each_register!(register => states[register] = states[register].round::<ENCRYPT>(key));
         }
         each_register!(register => {
-            let block = states[register].last_round::<ENCRYPT>(last_keys[register]);
-            block.store(target.add(register * width))
+            states[register].last_round::<ENCRYPT>(last_keys[register]).store(target.add(register * width))
         });
+        if let Some(seed) = seed_after {
+            each_register!(register => tweaks[register] = from_seed(seed, tweaks, register));
+        }
     }
 }
 
