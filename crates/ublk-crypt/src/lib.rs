@@ -8,6 +8,7 @@ pub mod daemon;
 pub mod failure;
 pub mod frontend;
 pub mod luks;
+pub mod plugin;
 pub mod queue;
 pub mod secret;
 pub mod sys;

@@ -9,6 +9,7 @@ use super::open::OpenArgs;
 use super::stats::StatsArgs;
 use super::ublksrv::AddArgs;
 use super::unlock::UnlockArgs;
+use super::volumes::{PluginArgs, VolumeArgs};
 use crate::daemon::{Name, Tuning};
 use crate::sys::cpus::Cpus;
 
@@ -156,6 +157,16 @@ Examples:
         #[arg(long)]
         force: bool,
     },
+    /// Serve encrypted volumes to Docker and Podman
+    #[command(
+        after_help = "Example:\n  docker volume create -d ublk-crypt -o size=10G -o key=prod pgdata"
+    )]
+    VolumePlugin(PluginArgs),
+    /// Change one of the plugin's volumes
+    #[command(
+        after_help = "Examples:\n  ublk-crypt volume grow pgdata 20G\n  ublk-crypt volume rekey pgdata prod-2"
+    )]
+    Volume(VolumeArgs),
     /// Show a command's help
     Help {
         command: Option<String>,
@@ -210,7 +221,7 @@ pub struct TuningArgs {
     /// vhost-user: spin for at most this long for the next request; 0 never spins [default: 50]
     #[arg(long, value_name = "MICROSECONDS", value_parser = value_parser!(u32).range(..=100_000))]
     pub poll: Option<u32>,
-    /// ublk: let a queue thread run ahead of the tasks whose requests it serves [default: true]
+    /// ublk: use real-time priority while requests come one at a time [default: true]
     #[arg(long, value_name = "BOOL")]
     pub realtime: Option<bool>,
     /// The cipher's instructions [default: the fastest that this CPU has]

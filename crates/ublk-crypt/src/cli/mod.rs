@@ -11,6 +11,7 @@ mod terminal;
 mod transfer;
 mod ublksrv;
 mod unlock;
+mod volumes;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -101,6 +102,8 @@ fn dispatch(command: Command) -> Result<()> {
         Command::Recover(arguments) => ublksrv::recover(arguments),
         Command::List { number } => ublksrv::list(number),
         Command::Del { number, force, .. } => ublksrv::delete(number, force),
+        Command::VolumePlugin(arguments) => volumes::serve(arguments),
+        Command::Volume(arguments) => volumes::change(arguments).map(noted),
         Command::Help { command, kind } => help(command.or(kind.map(|_| "add".into()))),
         Command::Attach { name, crypttab } => boot::attach(&name, &crypttab),
         Command::Generator { directory, crypttab, .. } => boot::generate(&directory, &crypttab),

@@ -17,7 +17,7 @@ use crate::sys::Fd;
 use crate::sys::process::{Process, close_inherited_on_exec};
 
 /// The running binary, even after an upgrade has replaced its file.
-pub(super) const THIS_PROGRAM: &str = "/proc/self/exe";
+pub const THIS_PROGRAM: &str = "/proc/self/exe";
 
 fn own_program(program: &Path, role: &str, name: &Name) -> Command {
     let mut command = Command::new(program);
@@ -71,7 +71,11 @@ pub(super) fn keeper(mut handoff: Handoff, key: &[u8]) -> Reply {
     let name = handoff.record.name.clone();
     let mut command = if systemd::manages_us() {
         let mut scope = systemd::scope_for(&handoff.record);
-        scope.arg(std::env::current_exe()?).args(["keeper", &name]);
+        // An upgrade may have replaced our file while we were running.
+        let program = Some(std::env::current_exe()?).filter(|path| path.exists());
+        scope
+            .arg(program.unwrap_or(format!("/proc/{}/exe", std::process::id()).into()))
+            .args(["keeper", &name]);
         scope
     } else {
         own_program(THIS_PROGRAM.as_ref(), "keeper", &name)

@@ -23,5 +23,6 @@ pub mod server;
 pub mod systemd;
 mod teardown;
 
+pub use launch::THIS_PROGRAM;
 pub use log::log;
 pub use record::{Endpoint, Name, Phase, Record, Tuning};

@@ -61,6 +61,8 @@ pub(super) fn prepare_keeper(serves_kernel: bool) -> Result<()> {
     if serves_kernel {
         avoid_reclaim()?;
         stay_resident()?;
+        // Lets a server without capabilities use the lowest real-time priority, and no other.
+        setrlimit(Resource::RLIMIT_RTPRIO, 1, 1)?;
     }
     Ok(())
 }
@@ -108,6 +110,7 @@ pub(super) fn restrict_system_calls() -> io::Result<()> {
         }
         rules.insert(libc::SYS_ioctl, only_if(1, SeccompCmpOp::Eq, BLKDISCARD as _)?);
         rules.insert(libc::SYS_fcntl, only_if(1, SeccompCmpOp::Eq, libc::F_GETFD as u64)?);
+        rules.insert(libc::SYS_sched_setscheduler, only_if(0, SeccompCmpOp::Eq, 0)?);
         rules.insert(libc::SYS_tgkill, only_if(0, SeccompCmpOp::Eq, std::process::id().into())?);
         let refuse = SeccompAction::Errno(libc::EPERM as u32);
         let filter = SeccompFilter::new(

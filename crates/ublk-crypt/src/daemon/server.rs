@@ -20,7 +20,7 @@ use crate::frontend::{ublk, vhost_user};
 use crate::queue::{Config, Queue};
 use crate::secret::{THREAD_STACK, on_locked_stack};
 use crate::sys::first_ready;
-use crate::sys::process::{become_realtime, catch_signals};
+use crate::sys::process::catch_signals;
 use crate::volume::{Access, Shared, Volume};
 
 /// Asks a server to finish what it has begun, wipe its keys and exit.
@@ -148,15 +148,16 @@ impl Crew<'_> {
         };
         let mut queue =
             Queue::new(self.volume, Config { index, depth, layout, access: self.access })?;
-        if placement.realtime {
-            // Some control groups forbid it, and it only saves time.
-            let _ = become_realtime();
-        }
         sandbox::drop_capabilities()?;
         ready();
         match (started.recv(), self.role) {
             (Ok(Some(device)), _) => {
-                ublk::serve(&mut queue, &device, (index as u16, depth), bell.as_fd(), ready)
+                let config = ublk::WorkerConfig {
+                    index: index as u16,
+                    depth,
+                    may_be_realtime: placement.realtime,
+                };
+                ublk::serve(&mut queue, &device, config, bell.as_fd(), ready)
             }
             (Ok(None), Role::VhostUser { poll_micros, serial, .. }) => {
                 let poll = Duration::from_micros((*poll_micros).into());

@@ -69,12 +69,13 @@ pub fn become_io_flusher() -> nix::Result<()> {
         .map(drop)
 }
 
-/// Gives this thread, but none that it starts, the lowest real-time priority.
-pub fn become_realtime() -> nix::Result<()> {
-    let policy = libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK;
+/// Gives this thread, but none that it starts, the lowest real-time priority, or takes it away.
+pub fn set_realtime(realtime: bool) -> nix::Result<()> {
+    let policy =
+        if realtime { libc::SCHED_FIFO } else { libc::SCHED_OTHER } | libc::SCHED_RESET_ON_FORK;
     // SAFETY: the call only reads its parameter.
     Errno::result(unsafe {
-        libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority: 1 })
+        libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority: realtime.into() })
     })
     .map(drop)
 }

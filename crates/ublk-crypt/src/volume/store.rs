@@ -6,6 +6,7 @@ use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use serde::{Deserialize, Serialize};
 
@@ -155,6 +156,8 @@ impl Store {
             .write(!self.read_only)
             .custom_flags(flags)
             .open(file::path_of(self.file()))?;
+        // Saves a clock reading on every request. Only the file's owner may ask for it.
+        let _ = fcntl(&own, FcntlArg::F_SETFL(OFlag::from_bits_retain(flags | libc::O_NOATIME)));
         match self.read_only || FENCE.try_take(&own, false)? {
             true => Ok(own),
             false => Err(io::ErrorKind::ResourceBusy.into()),

@@ -1,7 +1,7 @@
 //! Noticing that someone has formatted, re-encrypted or cut the volume under us.
 //!
 //! No lock stops cryptsetup on a plain file. So the header is looked at again whenever another
-//! program closes the store after writing, which costs the data path and an idle volume nothing.
+//! program closes the store after writing, which needs no polling.
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};

@@ -3,6 +3,7 @@
 
 mod control;
 mod disk;
+mod priority;
 mod users;
 mod worker;
 
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 pub use control::check_driver;
 pub use disk::{Disk, DiskState};
-pub use worker::serve;
+pub use worker::{WorkerConfig, serve};
 
 use super::BUFFER_BUDGET;
 use crate::queue::Layout;

@@ -9,11 +9,20 @@ use memmap2::{MmapOptions, MmapRaw};
 use nix::errno::Errno;
 use nix::unistd::{SysconfVar, sysconf};
 
+use super::priority::Priority;
 use crate::failure::{Context, Result};
 use crate::queue::{Event, FRONTEND_FILE, Op, Outcome, Queue, Request, SECTOR, Tag};
+use crate::sys::process::set_realtime;
 
 /// Every other token is a tag.
 const STOP: u32 = u32::MAX;
+
+#[derive(Clone, Copy, Debug)]
+pub struct WorkerConfig {
+    pub index: u16,
+    pub depth: u16,
+    pub may_be_realtime: bool,
+}
 
 struct Worker<'q, 'v> {
     queue: &'q mut Queue<'v>,
@@ -21,6 +30,7 @@ struct Worker<'q, 'v> {
     /// The kernel's description of each tag's request.
     descriptors: MmapRaw,
     depth: u16,
+    priority: Option<Priority>,
 }
 
 /// Serves until `stop` is signalled or the disk is stopped. `fetching` is called once the kernel
@@ -28,10 +38,11 @@ struct Worker<'q, 'v> {
 pub fn serve(
     queue: &mut Queue<'_>,
     device: &File,
-    (index, depth): (u16, u16),
+    config: WorkerConfig,
     stop: BorrowedFd<'_>,
     fetching: impl FnOnce(),
 ) -> Result<()> {
+    let WorkerConfig { index, depth, may_be_realtime } = config;
     let page = sysconf(SysconfVar::PAGE_SIZE)?.unwrap_or(4096) as usize;
     let span = |tags: u32| (tags as usize * size_of::<ublksrv_io_desc>()).next_multiple_of(page);
     let descriptors = MmapOptions::new()
@@ -40,7 +51,13 @@ pub fn serve(
         .map_raw_read_only(device)
         .context("cannot map the ublk queue")?;
     queue.enable(Some(device.as_fd()))?;
-    let mut worker = Worker { queue, index, descriptors, depth };
+    let mut worker = Worker {
+        queue,
+        index,
+        descriptors,
+        depth,
+        priority: may_be_realtime.then(Priority::default),
+    };
     for tag in 0..depth {
         worker.send(ublk::UBLK_U_IO_FETCH_REQ, tag, 0);
     }
@@ -54,6 +71,7 @@ impl Worker<'_, '_> {
         let mut stopping = false;
         while !(stopping && self.queue.is_idle()) {
             self.queue.wait();
+            let mut first_of_batch = true;
             while let Some(event) = self.queue.next_event() {
                 match event {
                     Event::Finished(tag, outcome) => self.commit(tag, outcome),
@@ -62,7 +80,12 @@ impl Worker<'_, '_> {
                         stopping = true;
                     }
                     Event::Frontend { result: 0, .. } if stopping => {}
-                    Event::Frontend { token, result: 0, .. } => self.begin(token as Tag),
+                    Event::Frontend { token, result: 0, .. } => {
+                        self.adjust_priority(
+                            std::mem::take(&mut first_of_batch) && self.queue.is_idle(),
+                        );
+                        self.begin(token as Tag);
+                    }
                     Event::Frontend { result, .. } => {
                         return Err(Errno::from_raw(-result))
                             .context("the ublk driver refused a command");
@@ -72,6 +95,15 @@ impl Worker<'_, '_> {
         }
         self.queue.poll();
         Ok(())
+    }
+
+    #[inline]
+    fn adjust_priority(&mut self, alone: bool) {
+        let change = self.priority.as_mut().and_then(|priority| priority.after_request(alone));
+        // Some control groups forbid it, and it only saves time.
+        if change.is_some_and(|realtime| set_realtime(realtime).is_err()) {
+            self.priority = None;
+        }
     }
 
     #[inline]
