@@ -15,10 +15,14 @@ const PRELUDE: &str = r#"
 set -eu -o pipefail
 QUICK='-q --pbkdf pbkdf2 --pbkdf-force-iterations 1000'
 # format FILE SIZE [OPTION...]: a new volume with SIZE bytes of data.
-format() { truncate -s "$2" "$1"; truncate -s +2M "$1"; cryptsetup luksFormat $QUICK -d key --offset 4096 "$1" "${@:3}"; }
+format() { truncate -s "$2" "$1"; truncate -s +2M "$1"; cryptsetup luksFormat $QUICK -d key --offset 4096 "$1" "${@:3}" >/dev/null; }
 # encrypt FILE HEADER [OPTION...] and decrypt FILE HEADER: in place, by cryptsetup alone.
 encrypt() { cryptsetup reencrypt --encrypt $QUICK -d key --force-offline-reencrypt --header "$2" "$1" "${@:3}" >/dev/null; }
 decrypt() { cryptsetup reencrypt --decrypt -q -d key --force-offline-reencrypt --header "$2" "$1" >/dev/null; }
+# await COMMAND...: tries until it succeeds, for two minutes at most.
+await() { local end=$((SECONDS + 120)); until "$@" >/dev/null 2>&1; do [ $SECONDS -lt $end ] || { "$@"; return; }; sleep 0.2; done; }
+# fails COMMAND...: unlike `!`, this stops the script if the command succeeds.
+fails() { if "$@"; then echo "should have failed: $*" >&2; return 1; fi; }
 "#;
 
 /// The `ublk-crypt` that was built with the running test or benchmark.
@@ -150,6 +154,17 @@ impl Lab {
         crate::eventually(&format!("{name} is {state}"), || {
             Some(self.status(name)).filter(|status| status["state"] == state)
         })
+    }
+
+    /// Asserts that a volume's processes do not run at all for a second, once they have settled.
+    #[track_caller]
+    pub fn assert_idle(&self, name: &str) {
+        let tasks =
+            format!("/proc/{{{},{}}}/task/*", self.pid(name, "keeper"), self.pid(name, "server"));
+        let script = format!(
+            "cpu() {{ cat {tasks}/schedstat; }}; before=$(cpu); sleep 1; [ \"$before\" = \"$(cpu)\" ]"
+        );
+        crate::eventually("the volume is idle", || self.try_run(&script).ok());
     }
 
     #[track_caller]

@@ -2,9 +2,12 @@
 
 mod client;
 mod lab;
+mod model;
 
 pub use client::{Client, Io};
 pub use lab::{Lab, Outcome, program};
+
+pub use model::{Model, Progress};
 
 use std::time::{Duration, Instant};
 
@@ -31,4 +34,26 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
         }
         std::thread::sleep(Duration::from_millis(5).max(start.elapsed() / 20));
     }
+}
+
+/// Gives one copy of a LUKS2 header the checksum that its other bytes call for.
+pub fn seal_luks2(copy: &mut [u8]) {
+    use sha2::Digest;
+    copy[448..512].fill(0);
+    let checksum = sha2::Sha256::digest(&copy);
+    copy[448..480].copy_from_slice(&checksum);
+}
+
+pub fn contains(haystack: &[u8], needle: &[u8]) -> bool {
+    memchr::memmem::find(haystack, needle).is_some()
+}
+
+/// A figure from /proc/PID/status, in its own unit.
+pub fn process_figure(pid: i32, field: &str) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let value = status
+        .lines()
+        .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))
+        .expect("the field exists");
+    value.split_whitespace().next().unwrap().parse().unwrap()
 }

@@ -37,7 +37,7 @@ pub struct Recipe {
     pub(super) area_key_size: u32,
     pub(super) area_offset: u64,
     pub(super) stripes: Stripes,
-    pub(super) digest: Digest,
+    pub digest: Digest,
     /// The encrypted stripes, once loaded.
     pub(super) material: Vec<u8>,
 }
@@ -78,7 +78,7 @@ impl Stripes {
 
 #[derive(Clone, Debug)]
 pub struct Digest {
-    kdf: Kdf,
+    pub kdf: Kdf,
     pub value: Vec<u8>,
 }
 

@@ -1,0 +1,167 @@
+//! Tests against real kernels, in the guest of `scripts/guest`.
+//!
+//! The tests in this file boot a guest, and run this same program inside it on the ignored tests of
+//! some modules. So those share a boot, and never run on the host.
+
+mod containers;
+mod failing_stores;
+mod interop;
+mod launcher;
+mod lifecycle;
+mod memory;
+mod recovery;
+mod systemd;
+mod virtual_machine;
+
+use std::ffi::OsStr;
+use std::path::Path;
+use std::process::Command;
+
+use testkit::Lab;
+
+const ON_EVERY_KERNEL: &[&str] = &[
+    "interop::",
+    "lifecycle::",
+    "recovery::",
+    "failing_stores::",
+    "memory::secrets",
+    "launcher::",
+];
+
+#[test]
+fn linux_6_12() {
+    boot(&["--kernel", "stable"], ON_EVERY_KERNEL);
+}
+
+#[test]
+fn linux_backports() {
+    boot(&["--kernel", "backports"], ON_EVERY_KERNEL);
+}
+
+#[test]
+fn little_memory() {
+    for kernel in ["stable", "backports"] {
+        boot(&["--kernel", kernel, "--memory", "256"], &["memory::heavy"]);
+    }
+}
+
+/// Runs the ignored tests whose names contain any of `filters` in a new guest.
+fn boot<S: AsRef<OsStr>>(options: &[S], filters: &[&str]) {
+    let mut guest = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/guest"));
+    guest.args(["--timeout", "2400"]).args(options);
+    // A real ublksrv, for those who have built one.
+    let ublksrv =
+        std::env::var_os("UBLK_CRYPT_TEST_UBLK").map(|path| std::fs::canonicalize(path).unwrap());
+    match &ublksrv {
+        Some(path) => guest
+            .arg("--share")
+            .arg(path.parent().unwrap())
+            .args(["--", "env"])
+            .arg(format!("UBLK_CRYPT_TEST_UBLK={}", path.display())),
+        None => guest.arg("--"),
+    };
+    let output = guest
+        .arg(std::env::current_exe().unwrap())
+        .args(["--ignored", "--test-threads=1", "--color=never"])
+        .args(filters)
+        .output()
+        .unwrap();
+    let report = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(
+        output.status.success()
+            && report.contains("test result: ok")
+            && !report.contains(" 0 passed"),
+        "{report}"
+    );
+    // Written directly, because the test harness would hide `println!`.
+    std::io::Write::write_all(
+        &mut std::io::stderr(),
+        report.replace("test result", "guest result").as_bytes(),
+    )
+    .unwrap();
+}
+
+fn assert_in_guest() {
+    assert!(
+        Path::new("/guest/run").exists(),
+        "this test changes its machine, and runs only in scripts/guest"
+    );
+}
+
+/// A lab on the guest's disk, with a folder `mnt`.
+fn lab() -> Lab {
+    assert_in_guest();
+    let lab = Lab::on_disk();
+    lab.run("mkdir mnt");
+    lab
+}
+
+/// A lab with a new volume in the file `image`, open as `v`, and linked as `disk`.
+fn lab_with_volume(size: &str, options: &str) -> Lab {
+    let lab = lab();
+    lab.run(&format!(
+        r#"format image {size}; ln -s "$(ublk-crypt open image v -d key {options})" disk"#
+    ));
+    lab
+}
+
+/// Counts the boots of a guest that has run this, from 0.
+fn boot_number() -> u64 {
+    let lab = lab();
+    lab.run("echo >>/boots; sync; wc -l </boots").parse::<u64>().unwrap() - 1
+}
+
+/// Never returns. The guest runs the same tests again when it is back.
+fn restart(command: &str) -> ! {
+    assert!(Command::new("sh").args(["-c", command]).status().unwrap().success());
+    loop {
+        std::thread::park();
+    }
+}
+
+fn is_old_kernel() -> bool {
+    std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().starts_with("6.12.")
+}
+
+/// Random reads and writes of mixed sizes with verification, on every CPU and so every queue.
+const FIO: &str = "fio --name=verify --direct=1 --ioengine=io_uring --iodepth=32 --rw=randrw --bsrange=4k-768k --bssplit=4k/60:12k/20:68k/15:768k/5 \
+    --verify=crc32c --verify_backlog=64 --verify_fatal=1 --verify_state_save=0 --numjobs=2 --cpus_allowed=0,1 --cpus_allowed_policy=split";
+
+/// Keeps fio verifying files in `mnt` while `upset` runs. Any error or wrong byte panics.
+fn under_load(lab: &Lab, upset: impl FnOnce()) {
+    let script = format!(
+        "until [ -e stop ]; do {FIO} --directory=mnt --size=12M --loops=3 --fsync=50 >fio.log; done"
+    );
+    lab.run("rm -f stop");
+    let mut load = lab.command(&script).spawn().unwrap();
+    lab.run("await test -s mnt/verify.1.0");
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(upset));
+    lab.write("stop", "");
+    if let Err(panic) = outcome {
+        lab.outcome("ublk-crypt close --force v");
+        std::panic::resume_unwind(panic);
+    }
+    assert!(load.wait().unwrap().success(), "{}", lab.run("cat fio.log"));
+}
+
+/// Installs the package that `scripts/package` built.
+fn install_package(lab: &Lab) {
+    lab.run(&format!("dpkg -i '{}'", package().display()));
+}
+
+fn package() -> std::path::PathBuf {
+    let folder = testkit::program().ancestors().nth(2).unwrap().to_owned();
+    let package = folder.join(format!("ublk-crypt_{}_amd64.deb", env!("CARGO_PKG_VERSION")));
+    assert!(package.exists(), "run scripts/package first");
+    package
+}
+
+/// Runs a script with the installed program and the system's runtime directory, as an admin would.
+#[track_caller]
+fn admin(lab: &Lab, script: &str) -> String {
+    lab.run(&as_admin(script))
+}
+
+fn as_admin(script: &str) -> String {
+    format!("unset UBLK_CRYPT_RUNTIME_DIR; PATH=/usr/sbin:/usr/bin; {script}")
+}

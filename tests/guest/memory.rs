@@ -1,0 +1,88 @@
+//! What is in our processes' memory, and what happens when there is little.
+
+use std::os::unix::fs::FileExt;
+
+use testkit::{contains, noise};
+
+use crate::{lab, lab_with_volume};
+
+/// The flags of each mapping of the process that holds `secret`.
+fn mappings_holding(pid: i32, secret: &[u8]) -> Vec<String> {
+    let memory = std::fs::File::open(format!("/proc/{pid}/mem")).unwrap();
+    let (mut found, mut range) = (Vec::new(), 0..0);
+    for line in std::fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap().lines() {
+        let address = |text| u64::from_str_radix(text, 16).ok();
+        let bounds = line.split(' ').next().and_then(|first| first.split_once('-'));
+        range =
+            bounds.and_then(|(start, end)| Some(address(start)?..address(end)?)).unwrap_or(range);
+        if let Some(flags) = line.strip_prefix("VmFlags:").filter(|flags| flags.contains(" wr")) {
+            let mut bytes = vec![0; (range.end - range.start) as usize];
+            if memory.read_exact_at(&mut bytes, range.start).is_ok() && contains(&bytes, secret) {
+                found.push(flags.to_owned());
+            }
+        }
+    }
+    found
+}
+
+#[test]
+#[ignore = "runs in the guest"]
+fn secrets_are_only_in_locked_memory_and_gone_after_suspend() {
+    for options in ["", "--foreground", "--vhost-user socket"] {
+        let lab = lab();
+        let (passphrase, key, plaintext) = (noise(1, 40), noise(2, 64), noise(3, 4096));
+        for (file, bytes) in [("key", &passphrase), ("volume-key", &key), ("plain", &plaintext)] {
+            lab.write(file, bytes);
+        }
+        lab.run(&format!(
+            "format image 1M --volume-key-file volume-key
+             ublk-crypt open image v -d key {options} >path 2>&1 & await test -s path
+             [ -e socket ] || dd if=/dev/ublk-crypt/v of=/dev/null bs=4k count=1 iflag=direct; ublk-crypt refresh v
+             [ -e socket ] || {{ cp plain /dev/ublk-crypt/v; dd if=/dev/ublk-crypt/v of=/dev/null bs=4k count=1 iflag=direct; }}"
+        ));
+        // Each of these is also a round key.
+        let key_holders =
+            |pid| key.chunks(16).flat_map(|part| mappings_holding(pid, part)).collect::<Vec<_>>();
+        let (keeper, server) = (lab.pid("v", "keeper"), lab.pid("v", "server"));
+        let buffers = mappings_holding(server, &plaintext[..64]);
+        assert_eq!(buffers.is_empty(), options.contains("vhost"));
+        for pid in [keeper, server] {
+            assert_eq!(mappings_holding(pid, &passphrase[8..24]), [""; 0]);
+            let holders = key_holders(pid);
+            assert!(!holders.is_empty(), "the scan must be able to find the key");
+            assert!(
+                holders
+                    .iter()
+                    .chain(&buffers)
+                    .all(|flags| flags.contains(" lo") && flags.contains(" dd")),
+                "{holders:?} {buffers:?}"
+            );
+        }
+        assert!(!contains(
+            &[lab.read("run/v/record.json"), lab.read("run/v/counters")].concat(),
+            &key[..16]
+        ));
+
+        lab.run(&format!("ublk-crypt suspend v; test ! -e /proc/{server}"));
+        assert_eq!(key_holders(keeper), [""; 0]);
+        lab.run("ublk-crypt resume v -d key; ublk-crypt close v");
+    }
+}
+
+#[test]
+#[ignore = "runs in the guest"]
+fn heavy_buffered_writing_does_not_deadlock() {
+    let lab = lab_with_volume("700M", "");
+    let mut writers = lab
+        .command(
+            "mkfs.ext4 -q disk; mount disk mnt; sysctl -q vm.dirty_ratio=90 vm.dirty_background_ratio=80
+             write() { timeout 600 dd if=/dev/zero of=mnt/$1 bs=1M count=200 status=none; }; write a & write b; wait $!; umount mnt",
+        )
+        .spawn()
+        .unwrap();
+    // The keeper must be able to start a server while reclaim is waiting for the disk.
+    lab.run("await sh -c '[ $(stat -c %s mnt/a) -gt 90000000 ]'");
+    lab.kill("v", "server");
+    assert!(writers.wait().unwrap().success());
+    lab.run("e2fsck -fn disk; ublk-crypt close v");
+}

@@ -1,0 +1,25 @@
+//! End-to-end tests that need neither root nor a kernel driver.
+
+mod boot;
+mod broken_clients;
+mod descriptors;
+mod formats;
+mod hostile_headers;
+mod keys;
+mod raw_guest;
+mod recovery;
+mod transfer;
+mod vhost_user;
+
+use testkit::{Client, Lab};
+
+/// Serves a new volume, `v`, from the file `image` on the socket `socket`.
+fn serve(lab: &Lab, size: &str, options: &str) {
+    lab.run(&format!(
+        "format image {size}; ublk-crypt open image v -d key --vhost-user socket {options}"
+    ));
+}
+
+fn connect(lab: &Lab) -> Client {
+    Client::new(&lab.path("socket"))
+}
