@@ -54,9 +54,7 @@ fn a_device_stopped_from_outside_is_closed_and_not_recovered() {
     let record: (u32, ublk_crypt::daemon::Record) =
         serde_json::from_slice(&lab.read("run/v/record.json")).unwrap();
     record.1.disk().unwrap().stop().unwrap();
-    lab.run(
-        "await test ! -e run/v; test ! -L /dev/ublk-crypt/v; [ -z \"$(ls /sys/class/ublk-char)\" ]",
-    );
+    lab.run("await test ! -e run/v; await fails ls /dev/ublkc0; test ! -L /dev/ublk-crypt/v");
 }
 
 #[test]

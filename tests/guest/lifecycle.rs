@@ -57,9 +57,10 @@ fn a_block_device_is_claimed_but_its_keys_can_change() {
     let lab = lab();
     lab.run(
         "format image 4M; loop=$(losetup -f --show image); ublk-crypt open $loop v -d key
-         fails cryptsetup open $loop dm -d key; fails cryptsetup luksFormat $QUICK -d key $loop; fails cryptsetup reencrypt $QUICK -d key $loop
+         fails cryptsetup open $loop dm -d key; fails cryptsetup luksFormat $QUICK -d key $loop
          echo new >new; cryptsetup luksAddKey $QUICK -d key $loop new; cryptsetup luksHeaderBackup $loop --header-backup-file backup
-         ublk-crypt status v | grep -q active; ublk-crypt close v; losetup -d $loop; [ -z \"$(losetup -j image)\" ]",
+         cp image before; fails cryptsetup reencrypt $QUICK -d key $loop; cmp -i 2M image before
+         ublk-crypt status v | grep active; ublk-crypt close v; losetup -d $loop; [ -z \"$(losetup -j image)\" ]",
     );
 }
 
@@ -116,7 +117,7 @@ fn tuning_options_and_inherited_affinity_place_the_threads() {
             "{command}: {status}"
         );
         let masks = format!(
-            "grep -l queue- /proc/{}/task/*/status | xargs grep -h Cpus_allowed_list | cut -f2",
+            "grep -l queue- /proc/{}/task/*/status | xargs grep -h Cpus_allowed_list | cut -f2 | sort",
             status["server_pid"]
         );
         assert_eq!(lab.run(&masks), cpus, "{command}");

@@ -48,7 +48,7 @@ fn refresh_suspend_and_dead_keepers_are_only_pauses() {
         );
         lab.refuses("ublk-crypt refresh v --queue-depth 8", 1, "--queue-depth cannot change");
 
-        lab.run("ublk-crypt suspend v; touch mnt/held; sync mnt/held & sleep 1; kill -0 $!; fails ublk-crypt close v; ublk-crypt resume v -d key; wait $!");
+        lab.run("timeout 15 ublk-crypt suspend v; (touch mnt/held; sync mnt/held) & sleep 1; kill -0 $!; fails ublk-crypt close v; ublk-crypt resume v -d key; wait $!");
 
         lab.kill("v", "keeper");
         lab.await_state("v", "unsupervised");
@@ -100,7 +100,7 @@ fn a_server_that_keeps_dying_ends_in_failed_requests() {
         "exec 3<disk; until grep -q Failed run/v/record.json; do
              for server in $(</proc/{0}/task/{0}/children); do kill -9 $server || true; done; sleep 0.$((RANDOM % 2))$((RANDOM % 10))
          done 2>/dev/null
-         fails timeout 60 dd iflag=direct bs=4k count=1 of=/dev/null <&3",
+         await test ! -e disk; [ $(timeout 60 dd iflag=direct bs=4k count=1 <&3 | wc -c) = 0 ]",
         lab.pid("v", "keeper")
     ));
     assert!(lab.await_state("v", "failed")["reason"].as_str().unwrap().contains("died"));

@@ -117,7 +117,7 @@ inner /data/in\040ner.img /etc/padded.key header=/etc/inner.header,keyfile-offse
 
 vm /srv/vm.img /etc/the.key vhost-user=/run/vm.sock # for libvirt
 credential /srv/credential.img
-asked /srv/asked.img none noauto
+asked /srv/asked.img /lost.key noauto
 swap /srv/asked.img /dev/urandom swap,nofail
 twice /srv/twice.img /etc/the.key nofail
 TAB

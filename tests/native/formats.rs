@@ -36,7 +36,7 @@ fn a_seeded_matrix_of_volumes_reads_back() {
         "blake2b-512",
         "blake2s-256",
         "sm3",
-        "SHA256",
+        "SHA2-256",
     ];
     let keyslot_ciphers = [
         ("aes-xts-plain64", 256),

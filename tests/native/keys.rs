@@ -96,7 +96,7 @@ fn exit_codes_equal_cryptsetups() {
     lab.refuses("ublk-crypt open image --test-passphrase -d newline", 2, "ends with a newline");
     lab.refuses("ublk-crypt export image out -d unbound", 2, "no key");
     lab.refuses("ublk-crypt export image out -d unbound -S 2", 1, "does not open the data");
-    lab.run("ublk-crypt -d key luksOpen image --test-passphrase");
+    lab.run("cp key list; ublk-crypt -d list luksOpen image --test-passphrase");
 }
 
 #[test]

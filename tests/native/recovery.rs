@@ -93,7 +93,8 @@ fn serving_goes_on_without_the_keeper_and_open_resumes_after_both() {
     lab.run("format other 16M");
     lab.refuses("ublk-crypt open other v -d key --vhost-user socket", 5, "another volume");
     lab.refuses("ublk-crypt open image w -d key --vhost-user socket2", 5, "in use by v");
-    lab.run("ublk-crypt open image v -d key --vhost-user socket");
+    lab.refuses("ublk-crypt import -q key image -d key", 5, "in use by v");
+    lab.run("ublk-crypt open image v -d key --vhost-user socket --socket-mode 0640; [ $(stat -c %a socket) = 640 ]");
     assert!(connect(&lab).read(0, 1 << 20).unwrap() == model.expected[..1 << 20]);
     lab.kill("v", "keeper");
     lab.await_state("v", "dead");
@@ -214,4 +215,25 @@ fn many_volumes_and_many_cycles_leak_nothing() {
     };
     assert_eq!(pids.lines().find(running), None);
     assert_eq!(lab.run("ls -A run; find . -type s"), "");
+}
+
+#[test]
+fn resume_never_gives_one_volume_the_key_of_another() {
+    let lab = Lab::in_memory();
+    serve(&lab, "1M", "");
+    // Opening the pipe to write returns once `resume` has read the header and wants the key.
+    let swap = "format other 1M; ublk-crypt suspend v; mkfifo typed; ublk-crypt resume v -d typed & exec 3>typed
+        ublk-crypt close v; ublk-crypt open other v -d key --vhost-user socket; ublk-crypt suspend v; cat key >&3; exec 3>&-; wait $!";
+    lab.refuses(swap, 4, "another volume");
+}
+
+#[test]
+fn a_stale_header_inside_a_detached_volume_is_only_data() {
+    let lab = Lab::in_memory();
+    lab.run("format image 1M; cryptsetup luksFormat $QUICK -d key image --header header");
+    lab.refuses("ublk-crypt import -q key image -d key --header header", 1, "own LUKS header");
+    lab.run("ublk-crypt open image v -d key --header header --vhost-user socket");
+    assert!(connect(&lab).write(0, &noise(1, 1 << 20)));
+    lab.run("ublk-crypt refresh v");
+    assert_eq!(lab.status("v")["state"], "active");
 }

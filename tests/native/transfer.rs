@@ -58,6 +58,8 @@ fn export_overwrites_neither_its_source_nor_an_open_volume() {
     for target in ["image", "hard", "soft", "key", "- >>image"] {
         lab.refuses(&format!("ublk-crypt export -d key image {target}"), 1, "itself");
     }
+    lab.refuses("ublk-crypt export image key -d - <key", 1, "itself");
+    lab.refuses("ublk-crypt export image open -d key", 1, "is a LUKS volume");
     lab.run("ublk-crypt open open v -d key --vhost-user socket");
     lab.refuses("ublk-crypt export image open -d key", 5, "in use");
     lab.refuses("ublk-crypt export open out -d key", 5, "in use");

@@ -17,8 +17,8 @@ QUICK='-q --pbkdf pbkdf2 --pbkdf-force-iterations 1000'
 # format FILE SIZE [OPTION...]: a new volume with SIZE bytes of data.
 format() { truncate -s "$2" "$1"; truncate -s +2M "$1"; cryptsetup luksFormat $QUICK -d key --offset 4096 "$1" "${@:3}" >/dev/null; }
 # encrypt FILE HEADER [OPTION...] and decrypt FILE HEADER: in place, by cryptsetup alone.
-encrypt() { cryptsetup reencrypt --encrypt $QUICK -d key --force-offline-reencrypt --header "$2" "$1" "${@:3}" >/dev/null; }
-decrypt() { cryptsetup reencrypt --decrypt -q -d key --force-offline-reencrypt --header "$2" "$1" >/dev/null; }
+encrypt() { cryptsetup reencrypt --encrypt $QUICK -d key --disable-locks --force-offline-reencrypt --header "$2" "$1" "${@:3}" >/dev/null; }
+decrypt() { cryptsetup reencrypt --decrypt -q -d key --disable-locks --force-offline-reencrypt --header "$2" "$1" >/dev/null; }
 # await COMMAND...: tries until it succeeds, for two minutes at most.
 await() { local end=$((SECONDS + 120)); until "$@" >/dev/null 2>&1; do [ $SECONDS -lt $end ] || { "$@"; return; }; sleep 0.2; done; }
 # fails COMMAND...: unlike `!`, this stops the script if the command succeeds.

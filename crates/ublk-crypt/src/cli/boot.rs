@@ -10,7 +10,7 @@ use super::crypttab::{self, Line};
 use super::unlock::Asking;
 use super::{open, parse, tell};
 use crate::daemon::Name;
-use crate::daemon::systemd::{STOP_ORDER, escape, escape_path, mount_units};
+use crate::daemon::systemd::{STOP_ORDER, STOP_SETTINGS, escape, escape_path, mount_units};
 use crate::failure::{Context, Exit, Result};
 use crate::sys::file::FileId;
 use crate::volume::locate;
@@ -55,6 +55,11 @@ fn interpret(line: &Line, crypttab: &Path) -> Result<open::OpenArgs> {
     check().context(format_args!("{}: line {}", crypttab.display(), line.number))
 }
 
+/// A credential's name cannot hold a colon.
+fn credential(name: &Name) -> String {
+    format!("ublk-crypt.{}", name.replace(':', "_"))
+}
+
 pub fn attach(name: &Name, crypttab: &Path) -> Result<()> {
     let lines = read(crypttab)?;
     let line = lines.iter().flatten().find(|line| line.name == *name);
@@ -63,7 +68,7 @@ pub fn attach(name: &Name, crypttab: &Path) -> Result<()> {
     })?;
     let mut arguments = interpret(line, crypttab)?;
     let credentials = std::env::var_os("CREDENTIALS_DIRECTORY")
-        .map(|folder| Path::new(&folder).join(format!("ublk-crypt.{name}")));
+        .map(|folder| Path::new(&folder).join(credential(name)));
     let by_convention =
         ["/etc", "/run"].map(|top| PathBuf::from(format!("{top}/cryptsetup-keys.d/{name}.key")));
     let unlock = &mut arguments.unlock;
@@ -75,6 +80,7 @@ pub fn attach(name: &Name, crypttab: &Path) -> Result<()> {
         && !line
             .value("headless")
             .is_some_and(|value| ["no", "false", "0", "off"].iter().any(|no| value == *no));
+    unlock.at_boot = true;
     unlock.asking = if headless { Asking::Nobody } else { Asking::Agent };
     open::run(arguments)
 }
@@ -126,6 +132,7 @@ fn write_units(directory: &Path, line: &Line) -> std::io::Result<()> {
     });
     for path in line.paths().filter(|path| path.is_absolute()) {
         if !path.starts_with("/dev") || path.starts_with("/dev/shm") {
+            settings.push("After=systemd-remount-fs.service".into());
             // Wanting a mount unit that does not exist is harmless.
             settings
                 .extend(mount_units(&path).map(|mount| format!("Wants={mount}\nAfter={mount}")));
@@ -148,11 +155,13 @@ fn write_units(directory: &Path, line: &Line) -> std::io::Result<()> {
     let text = format!(
         "# Made by ublk-crypt-generator.\n[Unit]\nDescription=Encrypted volume {name}\nDocumentation=man:ublk-crypt(1)\n\
          SourcePath=/etc/ublk-crypt/crypttab\nIgnoreOnIsolate=yes\n{}\n\n\
-         [Service]\nType=notify\nExecStart={:?} attach {name}\nImportCredential=ublk-crypt.{name}\n\
-         ImportCredential=cryptsetup.passphrase\nTimeoutStartSec=infinity\nKeyringMode=shared\n\
-         KillMode=mixed\nSendSIGKILL=no\nOOMPolicy=continue\n",
+         [Service]\nType=notify\nExecStart={:?} attach {name}\nLoadCredential={}\n\
+         LoadCredential=cryptsetup.passphrase\nTimeoutStartSec=infinity\nKeyringMode=shared\n\
+         KillMode=mixed\n{}\n",
         settings.join("\n"),
         program.to_string_lossy().replace('%', "%%"),
+        credential(name),
+        STOP_SETTINGS.join("\n"),
     );
     put(directory, &unit, &text)?;
 

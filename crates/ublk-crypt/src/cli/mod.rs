@@ -43,9 +43,22 @@ fn arguments() -> Vec<OsString> {
     // cryptsetup takes options before its action too.
     if arguments.get(1).is_some_and(|first| first.as_encoded_bytes().starts_with(b"-")) {
         let program = Program::command();
-        if let Some(action) =
-            arguments[1..].iter().position(|word| program.find_subcommand(word).is_some())
-        {
+        let open = program.find_subcommand("open").expect("it is defined");
+        let takes_value = |word: &OsString| {
+            let spelled = |option: &clap::Arg| {
+                [
+                    option.get_long().map(|long| format!("--{long}")),
+                    option.get_short().map(|short| format!("-{short}")),
+                ]
+            };
+            let mut options =
+                open.get_arguments().filter(|option| option.get_action().takes_values());
+            options.any(|option| spelled(option).iter().flatten().any(|name| word == name.as_str()))
+        };
+        let is_action = |pair: &[OsString]| {
+            !takes_value(&pair[0]) && program.find_subcommand(&pair[1]).is_some()
+        };
+        if let Some(action) = arguments.windows(2).position(is_action) {
             arguments[1..=action + 1].rotate_right(1);
         }
     }

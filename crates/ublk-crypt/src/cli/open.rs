@@ -15,7 +15,7 @@ use crate::failure::{Context, Result};
 use crate::frontend::ublk;
 use crate::frontend::vhost_user::SocketSpec;
 use crate::sys::ExactPath;
-use crate::volume::{Location, Policy, header};
+use crate::volume::{Location, Policy, header, open_disk};
 
 #[derive(Args)]
 pub struct OpenArgs {
@@ -78,6 +78,7 @@ pub fn run(arguments: OpenArgs) -> Result<()> {
     let location = Location::new(device, unlock.header.as_deref())?;
     let subject = device.display().to_string();
     let Some(name) = arguments.name.filter(|_| !arguments.test_passphrase) else {
+        open_disk(&location.device, false, false)?;
         let path = location.header_path();
         let header = header::read(path)?;
         header.check_supported().context(path.display())?;

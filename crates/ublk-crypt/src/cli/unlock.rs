@@ -73,11 +73,13 @@ pub struct UnlockArgs {
     /// dm-crypt's options that have nothing to change here.
     #[arg(long = "perf-same_cpu_crypt", hide = true, action = clap::ArgAction::Count, aliases = [
         "perf-submit_from_crypt_cpus", "perf-no_read_workqueue", "perf-no_write_workqueue",
-        "perf-high_priority", "disable-keyring", "disable-external-tokens", "verbose",
-    ], short = 'v')]
+        "perf-high_priority", "disable-keyring", "disable-external-tokens", "verbose", "debug", "disable-locks", "verify-passphrase", "serialize-memory-hard-pbkdf",
+    ], short = 'v', short_alias = 'y')]
     pub ignored: u8,
     #[arg(skip)]
     pub asking: Asking,
+    #[arg(skip)]
+    pub at_boot: bool,
 }
 
 /// Where a passphrase comes from when no option gives one.
@@ -105,7 +107,17 @@ impl UnlockArgs {
             Some(key) => Ok(key),
             None if self.token_only => Err(Exit::Invalid
                 .because("no luks2-keyring token opens the volume; is its key in the keyring?")),
-            None => self.try_passphrases(&slots, subject),
+            None => self.try_passphrases(&slots, subject).or_else(|failure| {
+                if self.asking != Asking::Agent
+                    || self.key_file.is_none()
+                    || failure.exit == Exit::NoMemory
+                {
+                    return Err(failure);
+                }
+                // A lost key file should not keep the machine from booting.
+                tell(&failure.message);
+                Self { key_file: None, ..self.clone() }.try_passphrases(&slots, subject)
+            }),
         }
     }
 
@@ -160,17 +172,18 @@ impl UnlockArgs {
             let passphrase = keyring::read(token.key_description.as_ref()?).ok()?;
             let its_slots: Vec<_> =
                 slots.iter().copied().filter(|slot| token.keyslots.contains(&slot.id)).collect();
-            unlock(&its_slots, &passphrase).ok()
+            self.unlock(&its_slots, &passphrase).ok()
         })
     }
 
     fn try_passphrases(&self, slots: &[&Keyslot], subject: &str) -> Result<Secret> {
-        let mut tries_left = self.tries.unwrap_or(3);
+        let most = self.tries.unwrap_or(3);
+        let mut tries = 0;
         loop {
-            let (passphrase, typed) = self.passphrase(subject)?;
-            tries_left = tries_left.saturating_sub(1);
-            match unlock(slots, &passphrase) {
-                Err(error @ luks::Error::WrongPassphrase { .. }) if typed && tries_left > 0 => {
+            let (passphrase, typed) = self.passphrase(subject, tries == 0)?;
+            tries += 1;
+            match self.unlock(slots, &passphrase) {
+                Err(error @ luks::Error::WrongPassphrase { .. }) if typed && tries < most => {
                     tell(&error.to_string())
                 }
                 Err(error @ luks::Error::WrongPassphrase { .. }) => {
@@ -183,8 +196,16 @@ impl UnlockArgs {
         }
     }
 
+    fn unlock(&self, slots: &[&Keyslot], passphrase: &[u8]) -> Result<Secret, luks::Error> {
+        let _turn = self.at_boot.then(wait_for_turn).transpose()?;
+        let spinner = terminal::spinner();
+        luks::unlock(slots, passphrase, |slot| {
+            spinner.set_message(format!("Trying keyslot {}", slot.id))
+        })
+    }
+
     /// Also tells whether a person typed it, and so may try again.
-    fn passphrase(&self, subject: &str) -> Result<(Secret, bool)> {
+    fn passphrase(&self, subject: &str, first_try: bool) -> Result<(Secret, bool)> {
         if let Some(description) = &self.key_description {
             return Ok((from_keyring(description)?, false));
         }
@@ -201,7 +222,9 @@ impl UnlockArgs {
                 (None, Asking::Terminal) if self.key_file.is_none() => {
                     terminal::controlling_terminal().map_err(|_| no_source())?
                 }
-                (None, Asking::Agent) => return Ok((self.ask_agent(&prompt, subject)?, true)),
+                (None, Asking::Agent) => {
+                    return Ok((self.ask_agent(&prompt, subject, first_try)?, true));
+                }
                 (None, _) => return Err(no_source()),
             };
         if !input.is_terminal() {
@@ -247,9 +270,11 @@ impl UnlockArgs {
         }
     }
 
-    fn ask_agent(&self, prompt: &str, subject: &str) -> Result<Secret> {
+    fn ask_agent(&self, prompt: &str, subject: &str, first_try: bool) -> Result<Secret> {
         let mut agent = Command::new("systemd-ask-password")
-            .args(["-n", "--no-tty", "--icon=drive-harddisk", "--credential=cryptsetup.passphrase"])
+            .args(["-n", "--no-tty", "--icon=drive-harddisk"])
+            // It would give the same answer every time.
+            .args(first_try.then_some("--credential=cryptsetup.passphrase"))
             .args([
                 format!("--id=ublk-crypt:{subject}"),
                 format!("--timeout={}", self.timeout.unwrap_or(0)),
@@ -275,11 +300,14 @@ fn discard(source: &mut File, count: u64) -> io::Result<u64> {
     Ok(count - rest.limit())
 }
 
-fn unlock(slots: &[&Keyslot], passphrase: &[u8]) -> Result<Secret, luks::Error> {
-    let spinner = terminal::spinner();
-    luks::unlock(slots, passphrase, |slot| {
-        spinner.set_message(format!("Trying keyslot {}", slot.id))
-    })
+/// Volumes open together at boot, and each keyslot may need most of the memory. This is the lock
+/// that systemd-cryptsetup takes for the same reason.
+fn wait_for_turn() -> io::Result<File> {
+    std::os::unix::fs::DirBuilderExt::mode(std::fs::DirBuilder::new().recursive(true), 0o700)
+        .create("/run/cryptsetup")?;
+    let lock = File::create("/run/cryptsetup/LN_memory-hard-access")?;
+    lock.lock()?;
+    Ok(lock)
 }
 
 fn hint(passphrase: &[u8]) -> &'static str {

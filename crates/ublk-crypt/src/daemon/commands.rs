@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
@@ -77,7 +78,7 @@ pub fn resume(
             path.display()
         )));
     }
-    ask(name, &Request::Resume, Some(&unlock(&header)?))
+    ask(name, &Request::Resume { fingerprint: record.fingerprint }, Some(&unlock(&header)?))
 }
 
 /// Returns once the data is flushed, the store is free and the processes have ended.
@@ -98,15 +99,19 @@ pub fn close(name: &Name, force: bool) -> Reply {
             }
             reply
         }
+        Err(error) if error.kind() == ErrorKind::InvalidData => Err(error.into()),
         Err(error) => {
-            if let Some(keeper) = keeper {
-                if error.kind() == ErrorKind::WouldBlock {
-                    keeper.signal(Signal::SIGKILL);
+            if let Some(keeper) = keeper.filter(|_| error.kind() == ErrorKind::WouldBlock) {
+                keeper.signal(Signal::SIGKILL);
+                if !keeper.ends_within(4 * FORCE_PATIENCE) {
+                    return Err(Exit::Busy.because(
+                        "the keeper is stuck in the backing store; check that disk, and try again",
+                    ));
                 }
-                keeper.ends_within(EXIT_PATIENCE);
             }
-            // It may have been closing already, for someone else.
-            registry::find(name)?.map_or(Ok(None), |_| close_abandoned(name, force))
+            // The keeper was being refreshed, or has died, or was closing for someone else.
+            std::thread::sleep(Duration::from_millis(100));
+            registry::find(name)?.map_or(Ok(None), |_| close(name, force))
         }
     }
 }
@@ -129,6 +134,8 @@ fn close_abandoned(name: &Name, force: bool) -> Reply {
     };
     let written = settled.as_ref().is_none_or(|settled| settled.written.is_ok());
     teardown::remove_endpoint(&record, server.as_ref(), settled)?;
+    let written =
+        written && !entry.folder.shared().is_ok_and(|shared| shared.flush_failed.load(Relaxed));
     entry.remove();
     // The store may be gone, or in other hands by now.
     let store = Store::claim(&record.location.device, record.properties.policy.read_only).ok();

@@ -37,8 +37,10 @@ pub(super) enum Request {
     },
     Resize,
     Suspend,
-    /// The key follows.
-    Resume,
+    /// The key follows. The name may have passed to another volume while it was being typed.
+    Resume {
+        fingerprint: Vec<u8>,
+    },
 }
 
 /// Success may come with something that the user should know.

@@ -1,6 +1,6 @@
 //! Opening a volume, or resuming one whose keeper has died.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -51,22 +51,29 @@ pub fn open(plan: Plan, unlock: impl FnOnce(&Header) -> Result<Secret>) -> Resul
     Ok(path)
 }
 
-/// The volume of this name, if its keeper is dead and clients may still be waiting for it.
-fn abandoned(plan: &Plan) -> Result<Option<Found>> {
-    let store = FileId::at(&plan.location.device);
-    for other in registry::all()? {
-        // Its requests in flight would be replayed over whatever was written meanwhile.
-        if other.record.name != plan.name
-            && Some(other.record.store) == store
-            && !other.keeper_alive
-            && awaited(&other.record)?
+/// Refuses a store whose volume, other than `except`, has lost its processes and so its claim. The
+/// requests that it had in flight would be replayed over whatever was written meanwhile.
+pub fn check_not_abandoned(device: &Path, except: Option<&Name>) -> Result<()> {
+    let store = FileId::at(device);
+    // With no runtime directory there is no such volume.
+    for Found { record, keeper_alive, .. } in registry::all().unwrap_or_default() {
+        if Some(&record.name) != except
+            && Some(record.store) == store
+            && !keeper_alive
+            && awaited(&record)?
         {
-            let name = &other.record.name;
+            let name = &record.name;
             return Err(Exit::Busy.because(format_args!(
                 "the device is in use by {name}, whose keeper died; open it under that name, or `close --force {name}`"
             )));
         }
     }
+    Ok(())
+}
+
+/// The volume of this name, if its keeper is dead and clients may still be waiting for it.
+fn abandoned(plan: &Plan) -> Result<Option<Found>> {
+    check_not_abandoned(&plan.location.device, Some(&plan.name))?;
     match registry::find(&plan.name)? {
         Some(found) if found.keeper_alive => Err(registry::name_taken(&plan.name)),
         Some(found) if awaited(&found.record)? => Ok(Some(found)),
@@ -216,6 +223,9 @@ fn resume(
         return Err(refuse("its data has moved or shrunk"));
     }
     record.tuning = plan.tuning.clone().over(record.tuning);
+    if let Frontend::VhostUser(socket) = &plan.frontend {
+        record.endpoint = Endpoint::VhostUser(socket.clone());
+    }
     (record.location, record.phase, record.server_pid) =
         (plan.location.clone(), Phase::Active, None);
     Ok((handoff(record, entry, claimed), key))

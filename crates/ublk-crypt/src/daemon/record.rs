@@ -111,6 +111,8 @@ pub enum Endpoint {
     },
     Ublk(Disk),
     VhostUser(SocketSpec),
+    /// Someone else has stopped the ublk disk, and the volume is closing.
+    Withdrawn,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -54,6 +54,10 @@ pub const STOP_ORDER: [&str; 3] = [
     "Before=umount.target blk-availability.service",
 ];
 
+/// Killing a volume's processes would hang its users. libvirt gives guests five minutes to stop.
+pub const STOP_SETTINGS: [&str; 3] =
+    ["SendSIGKILL=no", "TimeoutStopSec=6min", "OOMPolicy=continue"];
+
 /// Runs the rest of its command line in a unit of its own, out of reach of any login or plugin.
 pub(super) fn scope_for(record: &Record) -> Command {
     let mut command = Command::new("systemd-run");
@@ -65,8 +69,7 @@ pub(super) fn scope_for(record: &Record) -> Command {
     let device = std::fs::canonicalize(&*record.location.device).unwrap_or_default();
     // `--property` takes a backslash as an escape.
     let after = mount_units(&device).map(|unit| format!("After={}", unit.replace('\\', "\\\\")));
-    let fixed =
-        STOP_ORDER.into_iter().chain(["SendSIGKILL=no", "OOMPolicy=continue"]).map(String::from);
+    let fixed = STOP_ORDER.into_iter().chain(STOP_SETTINGS).map(String::from);
     command.args(fixed.chain(after).map(|property| format!("--property={property}")));
     command.arg("--");
     command

@@ -7,11 +7,12 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 use super::registry::Entry;
-use super::{Endpoint, Record, publish, server};
+use super::{Endpoint, Name, Record, publish, server};
 use crate::failure::{Context, Result};
 use crate::frontend::ublk::{Disk, DiskState};
 use crate::sys::file::sync_block_device;
 use crate::sys::process::Process;
+use crate::sys::retry_for;
 
 const STOP_PATIENCE: Duration = Duration::from_secs(20);
 
@@ -66,7 +67,17 @@ pub(super) fn remove_endpoint(
     match &record.endpoint {
         Endpoint::Ublk(disk) => disk.delete()?,
         Endpoint::VhostUser(socket) => socket.remove_if_stale(),
-        Endpoint::NewUblk { .. } => {}
+        Endpoint::NewUblk { .. } | Endpoint::Withdrawn => {}
     }
     Ok(())
+}
+
+/// `ublk del` stops a disk, waits until our record of it is gone, and reports a failure if the disk
+/// is gone too. So whoever stopped it gets a moment to delete it.
+pub(super) fn remove_stopped_disk(name: &Name, disk: &Disk) -> Result<()> {
+    publish::withdraw(name, disk);
+    retry_for(Duration::from_secs(1), || {
+        disk.state().ok().filter(|state| *state == DiskState::Gone)
+    });
+    disk.delete()
 }

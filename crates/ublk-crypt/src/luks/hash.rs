@@ -50,7 +50,9 @@ impl Hash {
     /// cryptsetup stores a name as it was typed, so `SHA-256` and `blake2b512` occur too.
     pub(super) fn named(name: &str) -> Result<Self, String> {
         let plain = |name: &str| name.to_ascii_lowercase().replace('-', "");
-        let known = HASHES.iter().find(|hash| plain(hash.name) == plain(name));
+        let wanted =
+            plain(&name.to_ascii_lowercase().replace("sha2-", "sha").replace("rmd", "ripemd"));
+        let known = HASHES.iter().find(|hash| plain(hash.name) == wanted);
         known.copied().ok_or_else(|| format!("the hash {name} is not supported"))
     }
 }

@@ -8,7 +8,6 @@ const SIZE: usize = 592;
 const SLOTS_START: usize = 208;
 const SLOT_SIZE: usize = 48;
 const ACTIVE: u64 = 0x00ac_71f3;
-const INACTIVE: u64 = 0x0000_dead;
 
 pub(super) fn read(source: &dyn Source) -> Result<Header, Error> {
     let bytes = source.bytes(0, SIZE)?;
@@ -22,10 +21,8 @@ pub(super) fn read(source: &dyn Source) -> Result<Header, Error> {
     let mut keyslots = Vec::new();
     let mut end = SIZE as u64;
     for (id, slot) in (0..).zip(bytes[SLOTS_START..].chunks(SLOT_SIZE)) {
-        match number(&slot[..4]) {
-            ACTIVE => {}
-            INACTIVE => continue,
-            _ => return Err(Error::Invalid(format!("keyslot {id} is neither on nor off"))),
+        if number(&slot[..4]) != ACTIVE {
+            continue;
         }
         let area_offset = number(&slot[40..44]) * 512;
         if area_offset < SIZE as u64 {

@@ -76,6 +76,7 @@ impl Volumes {
             .mode(0o600)
             .open(&image)
             .context(image.display())?;
+        crate::sys::file::overwrite_in_place(&file);
         tools::extend(&file, format.size.0, format.sparse)?;
         let offset = format!("--offset={}", tools::HEADER_SIZE / 512);
         let layout = [
@@ -131,6 +132,7 @@ impl Volumes {
     pub fn remove(&self, name: &Label) -> Result<()> {
         let _lock = self.lock(name)?;
         let metadata = self.load(name)?;
+        self.forget_podman(name)?;
         if !self.release_if_unused(name, &MountTable::read())? {
             return Err(Exit::Busy
                 .because(format_args!("{name} is in use; stop the containers that use it")));

@@ -39,8 +39,9 @@ pub fn serve(volumes: Volumes, socket: &Path) -> Result<()> {
     let tended = volumes.clone();
     std::thread::spawn(move || {
         tended.discard_drafts().unwrap_or_else(log);
+        let mut requests = BTreeMap::new();
         loop {
-            tended.reconcile().unwrap_or_else(log);
+            tended.reconcile(&mut requests).unwrap_or_else(log);
             std::thread::sleep(RECONCILE_INTERVAL);
         }
     });

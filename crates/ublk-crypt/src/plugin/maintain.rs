@@ -56,7 +56,8 @@ impl Volumes {
         let _lock = self.lock(name)?;
         let mut metadata = self.load(name)?;
         let image = locate(&self.image(name, &metadata));
-        self.remove_retired_key(name, &mut metadata)?;
+        // Left by an interrupted run. If that key is gone for good, it must not block this one.
+        self.remove_retired_key(name, &mut metadata).unwrap_or_else(crate::daemon::log);
         if self.slots_of(&header::read(&image)?, &new)?.is_empty() {
             let keys = (self.key_file(&metadata.options.key)?, self.key_file(&new)?);
             tools::run_making_keyslot(
@@ -80,8 +81,9 @@ impl Volumes {
         let header = header::read(&image)?;
         // Two names may stand for the same bytes.
         let kept = self.slots_of(&header, &metadata.options.key)?;
-        let old =
-            self.slots_of(&header, &retired).context("cannot remove the old key's keyslot")?;
+        let old = self.slots_of(&header, &retired).context(
+            "the new key is in use, but the old key's keyslot could not be found to remove it",
+        )?;
         for slot in old.iter().filter(|slot| !kept.contains(slot)) {
             // cryptsetup checks once more that this key opens a slot that remains.
             let key = self.key_file(&metadata.options.key)?;

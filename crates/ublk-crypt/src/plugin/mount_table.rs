@@ -43,7 +43,7 @@ impl MountTable {
         let Ok(number) = fs::metadata(device).map(|device| device.rdev()) else { return false };
         let wanted = format!("{}:{}", major(number), minor(number));
         self.0.iter().any(|(device, place)| {
-            *device == wanted && !Path::new(place).ends_with(own_mount_point)
+            *device == wanted && !place.ends_with(&*own_mount_point.to_string_lossy())
         })
     }
 }

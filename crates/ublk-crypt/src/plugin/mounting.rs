@@ -161,6 +161,12 @@ impl Volumes {
         self.release_if_unused(name, &MountTable::read()).map(drop)
     }
 
+    /// Podman sends no Unmount after a Mount that it gave up on.
+    pub(super) fn forget_podman(&self, name: &Label) -> Result<()> {
+        let users = Users::of(name);
+        if users.counts.contains_key(PODMAN) { users.change(PODMAN, -1) } else { Ok(()) }
+    }
+
     /// Returns whether the volume is now locked. The caller holds its lock.
     pub(super) fn release_if_unused(&self, name: &Label, mounts: &MountTable) -> Result<bool> {
         let (users, mount_point) = (Users::of(name), runtime_path("mounts", name));
@@ -196,7 +202,8 @@ impl Volumes {
     }
 
     /// Locks volumes whose users have gone without a word, and revives those whose keeper died.
-    pub fn reconcile(&self) -> Result<()> {
+    /// `requests` holds how many each had served at the last call.
+    pub fn reconcile(&self, requests: &mut BTreeMap<Label, u64>) -> Result<()> {
         let names: Vec<_> = labels_in(&Path::new(RUNTIME).join("users"), "")?
             .into_iter()
             .filter(|name| self.exists(name))
@@ -207,10 +214,19 @@ impl Volumes {
         // This is older than each lock below, but whoever has mounted since then is believed.
         let mounts = MountTable::read();
         for name in names {
-            let tend = || {
+            let mut tend = || {
                 let _lock = self.lock(&name)?;
                 if device_of(&name)?.is_some_and(|found| !found.keeper_alive) {
                     self.attach(&name, &mut self.load(&name)?)?;
+                }
+                // Docker seeds a new volume through our own mount, for as long as that takes.
+                let served = device_of(&name)?
+                    .map(|found| found.folder.shared())
+                    .transpose()?
+                    .map_or(0, |shared| shared.requests());
+                let busy = requests.insert(name.clone(), served) != Some(served);
+                if busy && !Users::of(&name).counts.is_empty() {
+                    return Ok(false);
                 }
                 self.release_if_unused(&name, &mounts)
             };

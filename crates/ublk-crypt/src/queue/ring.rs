@@ -11,7 +11,7 @@ use crate::failure::{Exit, Failure};
 const SUBMISSION_ENTRIES: u32 = 128;
 const ENTER_GETEVENTS: u32 = 1;
 const ENTER_NO_IOWAIT: u32 = 1 << 7;
-const UNREGISTER_FILES: u8 = 3;
+const REGISTER_FILES_UPDATE: u8 = 6;
 
 const OPERATIONS: [u8; 9] = [
     opcode::Read::CODE,
@@ -74,7 +74,7 @@ impl Ring {
         submitter.register_files(files)?;
         let mut allowed: Vec<_> = OPERATIONS.into_iter().map(Restriction::sqe_op).collect();
         allowed.push(Restriction::sqe_flags_allowed(squeue::Flags::FIXED_FILE.bits()));
-        allowed.push(Restriction::register_op(UNREGISTER_FILES));
+        allowed.push(Restriction::register_op(REGISTER_FILES_UPDATE));
         submitter.register_restrictions(&mut allowed)?;
         submitter.register_enable_rings()
     }
@@ -124,7 +124,8 @@ impl Ring {
 
 impl Drop for Ring {
     fn drop(&mut self) {
-        // Otherwise the kernel closes them some milliseconds after the ring, and a successor waits.
-        let _ = self.ring.submitter().unregister_files();
+        // Otherwise the kernel closes the store some milliseconds after the ring, and a successor
+        // waits. Unregistering all files would wait for ublk's fetches, for ever, on Linux 6.12.
+        let _ = self.ring.submitter().register_files_update(super::STORE_FILE.0, &[-1]);
     }
 }

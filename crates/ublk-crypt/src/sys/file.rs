@@ -147,3 +147,15 @@ pub fn sync_block_device(device: &File) -> io::Result<()> {
     Errno::result(unsafe { libc::ioctl(device.as_raw_fd(), BLKFLSBUF, 0) })?;
     device.sync_all()
 }
+
+/// Btrfs would need new space for every overwrite of an empty file without this. Others refuse it.
+pub fn overwrite_in_place(file: &File) {
+    const NO_COPY_ON_WRITE: libc::c_int = 0x0080_0000;
+    let mut flags: libc::c_int = 0;
+    // SAFETY: the requests write and read one `int`.
+    unsafe {
+        if libc::ioctl(file.as_raw_fd(), libc::FS_IOC_GETFLAGS, &mut flags) == 0 {
+            libc::ioctl(file.as_raw_fd(), libc::FS_IOC_SETFLAGS, &(flags | NO_COPY_ON_WRITE));
+        }
+    }
+}

@@ -26,6 +26,13 @@ pub fn describe(path: &Path) -> Result<Header> {
         .context(path.display())
 }
 
+/// Whether overwriting this could destroy a volume, even one that we cannot open.
+pub fn is_luks(path: &Path) -> bool {
+    open_disk(path, false, false).is_ok_and(|file| {
+        !matches!(Header::describe(&file), Err(luks::Error::NotLuks | luks::Error::Reused(_)))
+    })
+}
+
 /// Reads under the lock that cryptsetup holds while it writes a header. The lock is dropped at
 /// once, or `luksAddKey` would wait for it.
 pub fn while_locked(
@@ -34,6 +41,8 @@ pub fn while_locked(
     read: fn(&dyn Source) -> Result<Header, luks::Error>,
 ) -> Result<Result<Header, luks::Error>> {
     let lock = match FileId::of(file)? {
+        // There a flock is a lock on all bytes, which our own claim would block, as it does cryptsetup's.
+        FileId::File { .. } if is_on_network(file) => None,
         FileId::File { .. } => Some(file.try_clone()?),
         // The file exists only while a cryptsetup holds it, and only root can reach it.
         FileId::Block { device } => {
@@ -53,4 +62,10 @@ pub fn while_locked(
         lock.unlock()?;
     }
     Ok(header)
+}
+
+fn is_on_network(file: &File) -> bool {
+    const NFS_AND_SMB: [u32; 3] = [0x6969, 0xff53_4d42, 0xfe53_4d42];
+    nix::sys::statfs::fstatfs(file)
+        .is_ok_and(|status| NFS_AND_SMB.contains(&(status.filesystem_type().0 as u32)))
 }

@@ -30,6 +30,10 @@ impl State {
         self.size.load(Relaxed)
     }
 
+    pub fn requests(&self) -> u64 {
+        self.totals().iter().map(|totals| totals.requests).sum()
+    }
+
     pub fn totals(&self) -> [Totals; Kind::ALL.len()] {
         Kind::ALL.map(|kind| Totals::of(&self.threads, kind))
     }

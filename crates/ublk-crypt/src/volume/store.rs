@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
+use nix::sys::statvfs::{FsFlags, fstatvfs};
 use serde::{Deserialize, Serialize};
 
 use crate::failure::{Context, Exit, Failure, Result};
@@ -108,7 +109,10 @@ fn in_use(path: &Path, how: &str) -> Failure {
 impl Store {
     /// As with cryptsetup, a write-protected device is claimed read-only whatever was asked.
     pub fn claim(path: &Path, read_only: bool) -> Result<Self> {
-        let read_only = read_only || file::is_write_protected(&open_disk(path, false, false)?);
+        let probe = open_disk(path, false, false)?;
+        let on_read_only_mount =
+            probe.metadata()?.is_file() && fstatvfs(&probe)?.flags().contains(FsFlags::ST_RDONLY);
+        let read_only = read_only || on_read_only_mount || file::is_write_protected(&probe);
         let claim = open_disk(path, !read_only, true)?;
         if !CLAIM
             .try_take(&claim, !read_only)

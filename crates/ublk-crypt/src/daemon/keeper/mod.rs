@@ -49,6 +49,7 @@ struct Keeper {
     /// What the server last confirmed, and so what its successor starts from.
     wired: Wiring,
     terminating: bool,
+    stopped_disk: Option<Disk>,
     /// Set once the volume is closed, to how that went.
     outcome: Option<Reply>,
 }
@@ -67,6 +68,7 @@ pub fn main() -> Result<()> {
         strikes: 0,
         listener: listener.map(|socket| socket.duplicate()).transpose()?,
         wired: connection.as_ref().map(Connection::wiring).unwrap_or_default(),
+        stopped_disk: None,
         outcome: None,
         record,
         entry,
@@ -124,10 +126,12 @@ pub fn main() -> Result<()> {
             None => drop(keeper.close(false)),
         }
     };
+    let (name, stopped_disk) = (keeper.record.name.clone(), keeper.stopped_disk);
     // The store must be free before anyone hears that it is.
     drop(keeper);
     closer.map(|closer| closer.send(&reply));
-    reply.map(drop)
+    stopped_disk.map(|disk| teardown::remove_stopped_disk(&name, &disk)).transpose()?;
+    reply.map(drop).inspect_err(|failure| log(format_args!("{name}: {failure}")))
 }
 
 impl Keeper {
@@ -158,12 +162,14 @@ impl Keeper {
         match self.record.phase {
             Phase::Opening => {
                 self.start_server()?;
-                self.record.phase = Phase::Active;
+                let opened = Record { phase: Phase::Active, ..self.record.clone() };
+                self.entry.save(&opened).context("cannot write to the runtime directory")?;
+                self.record = opened;
             }
             Phase::Active => self.replace_server(),
             Phase::Suspended | Phase::Failed => {}
         }
-        self.entry.save(&self.record).context("cannot write to the runtime directory")?;
+        self.save();
         // Covers the time from reading the header to watching it.
         self.inspect_store(&watch);
         Ok((control, watch))

@@ -14,6 +14,7 @@ use crate::frontend::ublk::DiskState;
 use crate::secret::Secret;
 use crate::sys::Fd;
 use crate::sys::file::path_of;
+use crate::volume::{Kind, Totals};
 
 const REQUEST_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -42,7 +43,7 @@ impl Keeper {
             Request::Refresh { tuning, program } => self.refresh(tuning, &program, channel),
             Request::Resize => self.resize(),
             Request::Suspend => self.suspend(),
-            Request::Resume => self.resume(channel.receive_key()?),
+            Request::Resume { fingerprint } => self.resume(&fingerprint, channel.receive_key()?),
         }
     }
 
@@ -50,8 +51,8 @@ impl Keeper {
     pub(super) fn close(&mut self, force: bool) -> Result<()> {
         let name = self.record.name.clone();
         let busy = |why: &str| Err(Exit::Busy.because(format_args!("{name} {why}")));
-        let reported = self.shared.flush_failed.load(Relaxed)
-            || self.shared.totals().iter().any(|it| it.errors > 0);
+        let failed = |kind| Totals::of(&self.shared.threads, kind).errors > 0;
+        let reported = failed(Kind::Write) || failed(Kind::Flush);
         let has_client = !force && self.has_client();
         let settled = match self.record.disk() {
             None if has_client => {
@@ -179,11 +180,18 @@ impl Keeper {
         self.key = Secret::zeroed(0)?;
         self.record.phase = Phase::Suspended;
         self.stop_server();
-        self.shared.flush_failed.fetch_or(self.store.flush().is_err(), Relaxed);
-        Ok(None)
+        let flushed = self.store.flush().context(
+            "the volume is suspended, but its last writes did not reach the backing store",
+        );
+        self.shared.flush_failed.fetch_or(flushed.is_err(), Relaxed);
+        flushed.map(|()| None)
     }
 
-    fn resume(&mut self, key: Secret) -> Reply {
+    fn resume(&mut self, fingerprint: &[u8], key: Secret) -> Reply {
+        if fingerprint != self.record.fingerprint {
+            return Err(Exit::WrongDevice
+                .because(format_args!("{} is another volume now; try again", self.record.name)));
+        }
         if self.record.phase != Phase::Suspended {
             return Err(
                 Exit::Invalid.because(format_args!("{} is not suspended", self.record.name))

@@ -11,7 +11,7 @@ use nix::sys::wait::WaitStatus;
 use super::Keeper;
 use crate::daemon::channel::Channel;
 use crate::daemon::messages::{Order, Placement, Report, Role, Setup};
-use crate::daemon::{Phase, launch, publish, teardown};
+use crate::daemon::{Endpoint, Phase, launch, publish, teardown};
 use crate::failure::{Context, Result};
 use crate::frontend::ublk::DiskState;
 use crate::frontend::vhost_user;
@@ -44,10 +44,6 @@ impl Server {
 }
 
 impl Keeper {
-    fn requests_served(&self) -> u64 {
-        self.shared.totals().iter().map(|totals| totals.requests).sum()
-    }
-
     fn assign(&self) -> Result<(Role, Vec<Placement>)> {
         let tuning = &self.record.tuning;
         let allowed = tuning.cpus()?;
@@ -101,7 +97,7 @@ impl Keeper {
             threads: placements.clone(),
             role,
         };
-        let requests_before = self.requests_served();
+        let requests_before = self.shared.requests();
         let (process, channel) =
             launch::server(&self.record.name).context("cannot start the server")?;
         let server =
@@ -126,7 +122,8 @@ impl Keeper {
             // All that is slow is done, which keeps the dangerous window short.
             (Some(disk), _) => {
                 self.record.recovering = true;
-                self.entry.save(&self.record)?;
+                // For a later keeper. A full runtime directory must not cost the user the disk.
+                let _ = self.entry.save(&self.record);
                 disk.begin_recovery()?;
                 server.order(&Order::Start).context(DIED)??;
                 disk.end_recovery(&server.process)?;
@@ -169,7 +166,7 @@ impl Keeper {
         // One that was killed in the middle of useful work is not at fault.
         let killed = matches!(status, Some(WaitStatus::Signaled(_, Signal::SIGKILL, _)));
         let innocent = server.born.elapsed() > HEALTHY_AGE
-            || killed && self.requests_served() > server.requests_before;
+            || killed && self.shared.requests() > server.requests_before;
         self.strikes = if innocent { 0 } else { self.strikes + 1 };
         self.shared.restarts.fetch_add(1, Relaxed);
         self.save();
@@ -190,6 +187,8 @@ impl Keeper {
             .is_some_and(|disk| disk.state().is_ok_and(|state| state != DiskState::Started));
         if stopped {
             self.log("the device was stopped from outside, so the volume is closed");
+            self.stopped_disk = self.record.disk();
+            self.record.endpoint = Endpoint::Withdrawn;
             if let Err(failure) = self.close(true) {
                 self.outcome = Some(Err(failure));
             }

@@ -68,6 +68,10 @@ impl Keeper {
         match (&on_store, &self.record.store_fingerprint) {
             (Some(Some(header)), Some(expected)) if header.fingerprints.contains(expected) => {}
             (None, _) | (Some(None), None) => {}
+            // What the store once held is part of a detached volume's data, for clients to overwrite.
+            (Some(None), _)
+                if self.record.location.header.is_some()
+                    && self.record.geometry.data_offset == 0 => {}
             _ => return Some(REPLACED),
         }
         let ours = match &self.record.location.header {
