@@ -41,7 +41,7 @@ fn twenty_kills_lose_nothing() {
 fn refresh_suspend_and_dead_keepers_are_only_pauses() {
     let lab = mounted();
     under_load(&lab, || {
-        lab.run(r#"cp "$(type -P ublk-crypt)" new; ./new refresh v --engine portable --cpus 1; sleep 0.5; ./new refresh v --engine aesni --cpus 0-1"#);
+        lab.run(r#"cp "$(type -P ublk-crypt)" new; ./new refresh v --engine portable --cpus 1; for _ in $(seq 12); do ./new refresh v --engine aesni --cpus 0-1; sleep 0.2; done"#);
         assert_eq!(
             lab.run(&format!("readlink /proc/{}/exe", lab.pid("v", "keeper"))),
             lab.path("new").to_str().unwrap()

@@ -106,7 +106,7 @@ impl<'a> Queue<'a> {
         let buffers = Buffers::new(config.layout, depth).context("cannot allocate buffers")?;
         let ring = Ring::new(depth + buffers.count())?;
         if let Layout::PerTag { registered: true, .. } = config.layout {
-            // SAFETY: the queue drops its ring before its buffers.
+            // SAFETY: the queue drains before it drops its buffers.
             unsafe { ring.register_buffers(buffers.region) }.context("cannot register buffers")?;
         }
         Ok(Self {
@@ -135,6 +135,11 @@ impl<'a> Queue<'a> {
         let store = if self.config.access == Access::Inline { -1 } else { self.store.as_raw_fd() };
         let files = [store, frontend.map_or(-1, |file| file.as_raw_fd())];
         self.ring.enable(&files).context("cannot enable io_uring")
+    }
+
+    /// Dropping the queue will leave its ring open until the process exits.
+    pub fn close_ring_with_process(&mut self) {
+        self.ring.closes_with_process = true;
     }
 
     /// The buffer of a tag that is not in flight, in the [`Layout::PerTag`] layout.

@@ -1,6 +1,7 @@
 //! The thread's one io_uring, restricted to the operations that queues and front ends use.
 
 use std::io;
+use std::mem::ManuallyDrop;
 use std::os::fd::RawFd;
 
 use io_uring::register::Restriction;
@@ -40,8 +41,9 @@ pub fn explain_setup(error: io::Error) -> Failure {
 }
 
 pub(super) struct Ring {
-    ring: IoUring,
+    ring: ManuallyDrop<IoUring>,
     enter_flags: u32,
+    pub closes_with_process: bool,
 }
 
 impl Ring {
@@ -58,12 +60,16 @@ impl Ring {
             .map_err(explain_setup)?;
         // Waiting for a client is not waiting for a disk, and should not show as iowait.
         let no_iowait = if ring.params().is_feature_no_iowait() { ENTER_NO_IOWAIT } else { 0 };
-        Ok(Self { ring, enter_flags: ENTER_GETEVENTS | no_iowait })
+        Ok(Self {
+            ring: ManuallyDrop::new(ring),
+            enter_flags: ENTER_GETEVENTS | no_iowait,
+            closes_with_process: false,
+        })
     }
 
     /// # Safety
     ///
-    /// The region must outlive the ring.
+    /// The region must stay mapped for as long as entries that use it are pushed or in flight.
     pub unsafe fn register_buffers(&self, region: libc::iovec) -> io::Result<()> {
         // SAFETY: the caller's promise is the same.
         unsafe { self.ring.submitter().register_buffers(&[region]) }
@@ -127,5 +133,9 @@ impl Drop for Ring {
         // Otherwise the kernel closes the store some milliseconds after the ring, and a successor
         // waits. Unregistering all files would wait for ublk's fetches, for ever, on Linux 6.12.
         let _ = self.ring.submitter().register_files_update(super::STORE_FILE.0, &[-1]);
+        if !self.closes_with_process {
+            // SAFETY: the ring is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.ring) };
+        }
     }
 }

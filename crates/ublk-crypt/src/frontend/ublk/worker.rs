@@ -51,6 +51,9 @@ pub fn serve(
         .map_raw_read_only(device)
         .context("cannot map the ublk queue")?;
     queue.enable(Some(device.as_fd()))?;
+    // If the ring closes while this thread lives, Linux 6.12 can hand it a request after taking back
+    // all the others. That one is never replayed, and the disk hangs for good.
+    queue.close_ring_with_process();
     let mut worker = Worker {
         queue,
         index,
