@@ -65,7 +65,7 @@ fn inside_uses_the_disk() {
 #[ignore = "runs in the guest"]
 fn inside_dm_crypt_reads_the_files() {
     lab().run(&format!(
-        "{SHARED}; cryptsetup open $shared/image dm -d key; e2fsck -fn /dev/mapper/dm
+        "{SHARED}; cp $shared/image .; cryptsetup open image dm -d key; e2fsck -fn /dev/mapper/dm
          mount /dev/mapper/dm mnt; diff -r /guest mnt/guest; grep rebooted mnt/note"
     ));
 }

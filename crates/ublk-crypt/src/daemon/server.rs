@@ -134,7 +134,11 @@ impl Crew<'_> {
 
     fn serve(self, post: Post<'_>) -> Result<()> {
         let Post { index, placement, started, orders, bell, report } = post;
-        let ready = || drop(report.send(Ok((index, nix::unistd::gettid().as_raw()))));
+        let tell = |outcome: Result<()>| {
+            drop(report.send(outcome.map(|()| (index, nix::unistd::gettid().as_raw()))))
+        };
+        // Not sooner: the kernel allows no partitions on a disk whose queues fetch without privilege.
+        let ready = || tell(sandbox::drop_capabilities().map_err(Into::into));
         placement
             .cpus
             .pin_this_thread()
@@ -148,8 +152,7 @@ impl Crew<'_> {
         };
         let mut queue =
             Queue::new(self.volume, Config { index, depth, layout, access: self.access })?;
-        sandbox::drop_capabilities()?;
-        ready();
+        tell(Ok(()));
         match (started.recv(), self.role) {
             (Ok(Some(device)), _) => {
                 let config = ublk::WorkerConfig {
