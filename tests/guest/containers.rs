@@ -146,9 +146,9 @@ fn podman_and_raw_devices(lab: &Lab) {
     admin(
         lab,
         &format!(
-            "podman volume create -d ublk-crypt -o size=16M -o key=prod pod
-             podman run --rm --network none -v pod:/v --rootfs $PWD/tiny /bin/sh -c 'echo kept >/v/file'; {LOCKED}
-             podman run --rm --network none -v pod:/v --rootfs $PWD/tiny /bin/grep kept /v/file
+            "podman import -q tiny.tar tiny; podman volume create -d ublk-crypt -o size=16M -o key=prod pod
+             podman run --rm --network none -v pod:/v tiny sh -c 'echo kept >/v/file'; {LOCKED}
+             podman run --rm --network none -v pod:/v tiny grep kept /v/file
              fails podman volume create -d ublk-crypt -o key=absent other; podman volume rm pod; test ! -e {VOLUMES}/pod
              format raw 1M; ublk-crypt open raw raw -d key
              {RUN} --device /dev/ublk-crypt/raw:/dev/disk tiny sh -c 'echo written raw >/dev/disk'

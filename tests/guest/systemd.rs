@@ -37,7 +37,10 @@ fn inside_boots_with_volumes() {
         &lab,
         "findmnt /data; findmnt /data/inner; test -S /run/vm.sock; ublk-crypt status credential; fails ublk-crypt status asked",
     );
-    let refusals = admin(&lab, "journalctl -b -u ublk-crypt@swap -u ublk-crypt@twice");
+    let refusals = admin(
+        &lab,
+        "for name in swap twice; do await systemctl is-failed ublk-crypt@$name; done; journalctl -b -u ublk-crypt@swap -u ublk-crypt@twice",
+    );
     assert!(
         refusals.contains("option swap is not supported")
             && refusals.contains("/etc/crypttab lists"),

@@ -88,15 +88,17 @@ pub fn attach(name: &Name, crypttab: &Path) -> Result<()> {
 pub fn generate(directory: &Path, crypttab: &Path) -> Result<()> {
     let mut clean = true;
     for line in read(crypttab)? {
-        // A line that is refused still gets its unit, which then fails with the same message.
+        // A line that is refused still gets its unit, which then fails at once with the same message.
         let written = line
             .map_err(|problem| {
                 Exit::Invalid.because(format_args!("{}: {problem}", crypttab.display()))
             })
             .and_then(|line| {
-                write_units(directory, &line)
+                let verdict = interpret(&line, crypttab);
+                let awaited = line.paths().filter(|_| verdict.is_ok()).collect();
+                write_units(directory, &line, awaited)
                     .context(format_args!("cannot write the unit for {}", line.name))?;
-                interpret(&line, crypttab)
+                verdict
             });
         if let Err(failure) = written {
             tell(&failure.message);
@@ -108,7 +110,7 @@ pub fn generate(directory: &Path, crypttab: &Path) -> Result<()> {
     })
 }
 
-fn write_units(directory: &Path, line: &Line) -> std::io::Result<()> {
+fn write_units(directory: &Path, line: &Line, awaited: Vec<PathBuf>) -> std::io::Result<()> {
     let name = &line.name;
     let unit = format!("ublk-crypt@{}.service", escape(name.as_bytes()));
     let link = escape_path(&Path::new("/dev/ublk-crypt").join(&**name));
@@ -130,7 +132,7 @@ fn write_units(directory: &Path, line: &Line) -> std::io::Result<()> {
         true => format!("After=systemd-tmpfiles-setup.service\nBefore={LIBVIRT}"),
         false => format!("Wants=blockdev@{link}.target\nBefore=blockdev@{link}.target"),
     });
-    for path in line.paths().filter(|path| path.is_absolute()) {
+    for path in awaited {
         if !path.starts_with("/dev") || path.starts_with("/dev/shm") {
             settings.push("After=systemd-remount-fs.service".into());
             // Wanting a mount unit that does not exist is harmless.
