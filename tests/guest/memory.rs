@@ -73,16 +73,14 @@ fn secrets_are_only_in_locked_memory_and_gone_after_suspend() {
 #[ignore = "runs in the guest"]
 fn heavy_buffered_writing_does_not_deadlock() {
     let lab = lab_with_volume("700M", "");
-    let mut writers = lab
-        .command(
-            "mkfs.ext4 -q disk; mount disk mnt; sysctl -q vm.dirty_ratio=90 vm.dirty_background_ratio=80
-             write() { timeout 600 dd if=/dev/zero of=mnt/$1 bs=1M count=200 status=none; }; write a & write b; wait $!; umount mnt",
-        )
-        .spawn()
-        .unwrap();
-    // The keeper must be able to start a server while reclaim is waiting for the disk.
-    lab.run("await sh -c '[ $(stat -c %s mnt/a) -gt 90000000 ]'");
+    let writers = "write() { timeout 600 dd if=/dev/zero of=mnt/$1 bs=1M count=150 status=none; }; write a & write b; wait $!";
+    lab.run("mkfs.ext4 -q disk; mount disk mnt");
+    // The keeper must be able to start a server while the writers are waiting for the disk.
+    let mut writing = lab.command(writers).spawn().unwrap();
+    lab.run("await sh -c '[ $(stat -c %s mnt/a) -gt 70000000 ]'");
     lab.kill("v", "server");
-    assert!(writers.wait().unwrap().success());
-    lab.run("e2fsck -fn disk; ublk-crypt close v");
+    assert!(writing.wait().unwrap().success());
+    // Now nearly all memory is dirty, and reclaim can free none without the server.
+    lab.run(&format!("sysctl -q vm.dirty_ratio=90 vm.dirty_background_ratio=80; {writers}"));
+    lab.run("umount mnt; e2fsck -fn disk; ublk-crypt close v");
 }
