@@ -5,6 +5,7 @@ mod boot;
 mod crypttab;
 mod inspect;
 mod open;
+mod passphrase;
 mod stats;
 mod status;
 mod terminal;

@@ -24,6 +24,9 @@ pub use keyslot::{Digest, Keyslot, Priority, Recipe};
 
 use crate::secret::Secret;
 
+/// The most of a key file that cryptsetup reads unless it is told a size.
+pub const KEY_FILE_LIMIT: usize = 8 << 20;
+
 const MAGIC: &[u8] = b"LUKS\xba\xbe";
 const DATA_CIPHER: &str = "aes-xts-plain64";
 

@@ -9,11 +9,9 @@ use super::options::Origin;
 use super::{Label, Size, Volumes, tools};
 use crate::daemon::commands;
 use crate::failure::{Context, Exit, Result};
-use crate::luks::Header;
+use crate::luks::{Header, KEY_FILE_LIMIT};
 use crate::secret::Secret;
 use crate::volume::{header, locate};
-
-const KEY_LIMIT: usize = 8 << 20;
 
 impl Volumes {
     /// Returns a note if the new size does not show yet.
@@ -94,7 +92,7 @@ impl Volumes {
 
     fn slots_of(&self, header: &Header, key: &Label) -> Result<Vec<u32>> {
         let key_file = self.key_file(key)?;
-        let (passphrase, _) = Secret::read(File::open(&key_file.path)?, KEY_LIMIT, None)?;
+        let (passphrase, _) = Secret::read(File::open(&key_file.path)?, KEY_FILE_LIMIT, None)?;
         let mut opened = Vec::new();
         for slot in header.candidates(None)?.into_iter().filter(|slot| slot.recipe.is_ok()) {
             opened.extend(slot.open(&passphrase)?.map(|_| slot.id));

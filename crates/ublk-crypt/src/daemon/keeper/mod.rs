@@ -139,7 +139,8 @@ impl Keeper {
         sandbox::prepare_keeper(!matches!(self.record.endpoint, Endpoint::VhostUser(_)))?;
         self.record.keeper_pid = std::process::id();
         let control = self.entry.listen().context("cannot make the control socket")?;
-        let watch = Watch::new(&self.record, &self.store).context("cannot watch the header")?;
+        let watch = Watch::new(&self.record, &self.store)
+            .context("cannot watch the header; raise the sysctl fs.inotify.max_user_instances")?;
         match &self.record.endpoint {
             Endpoint::NewUblk { id, shape } => {
                 let disk = Disk::add(*id, *shape)?;
