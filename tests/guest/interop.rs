@@ -123,3 +123,25 @@ fn keys_come_from_the_kernel_keyring() {
     lab.refuses("ublk-crypt open other v --volume-key-keyring %user:the-key", 2, "does not match");
     lab.refuses("ublk-crypt open image v --volume-key-keyring %user:absent", 1, "absent");
 }
+
+#[test]
+#[ignore = "runs in the guest"]
+fn flushes_are_asked_for_unless_the_store_has_no_cache() {
+    let lab = lab();
+    let device = lab.run("format image 1M; losetup -f --show -b 4096 image");
+    let mode_on = |store: &str, options: &str| {
+        let mode = "cat /sys/block/$(basename $(realpath $disk))/queue/write_cache";
+        lab.run(&format!(
+            "disk=$(ublk-crypt open {store} v -d key {options}); {mode}; ublk-crypt close v"
+        ))
+    };
+    let setting = format!("/sys/block/{}/queue/write_cache", device.trim_start_matches("/dev/"));
+    assert_eq!(mode_on(&device, ""), "write back");
+    std::fs::write(&setting, "write through").unwrap();
+    assert_eq!(mode_on(&device, ""), "write through");
+    // Here the page cache is in between.
+    assert_eq!(mode_on(&device, "--logical-block-size 512"), "write back");
+    std::fs::write(&setting, "write back").unwrap();
+    lab.run(&format!("losetup -d {device}"));
+    assert_eq!(mode_on("image", ""), "write back");
+}

@@ -139,6 +139,7 @@ fn describe(plan: &Plan, claimed: &Claimed) -> Result<Record> {
         // A client may ignore the block size.
         Frontend::VhostUser(socket) => (Endpoint::VhostUser(socket.clone()), SECTOR as u32),
     };
+    let access = store.best_access(geometry.data_offset, granularity);
     let fingerprint = header.check_supported()?.value.clone();
     let on_store = || header::describe(&plan.location.device).ok()?.fingerprints.into_iter().next();
     Ok(Record {
@@ -158,13 +159,14 @@ fn describe(plan: &Plan, claimed: &Claimed) -> Result<Record> {
             size: *size,
             logical_block_size,
             physical_block_size: logical_block_size.max(geometry.sector_size),
+            volatile_cache: store.has_volatile_cache(access),
             policy: Policy {
                 read_only: store.read_only,
                 allow_discards: plan.policy.allow_discards
                     || header.flags.iter().any(|flag| flag == "allow-discards"),
             },
         },
-        access: store.best_access(geometry.data_offset, granularity),
+        access,
         tuning: plan.tuning.clone(),
         engine: String::new(),
         endpoint,

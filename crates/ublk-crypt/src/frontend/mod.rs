@@ -17,5 +17,7 @@ pub struct Properties {
     pub size: u64,
     pub logical_block_size: u32,
     pub physical_block_size: u32,
+    /// Whether a completed write still needs a flush to be durable.
+    pub volatile_cache: bool,
     pub policy: Policy,
 }

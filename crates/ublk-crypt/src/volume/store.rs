@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::stat::{major, minor};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use nix::sys::statvfs::{FsFlags, fstatvfs};
 use serde::{Deserialize, Serialize};
@@ -148,6 +149,22 @@ impl Store {
             _ if file::direct_io_alignment(&self.claim).is_some_and(fits) => Access::Direct,
             _ => Access::Buffered,
         }
+    }
+
+    /// False only for a disk that we reach directly and that the kernel itself never flushes.
+    pub fn has_volatile_cache(&self, access: Access) -> bool {
+        let (FileId::Block { device }, Access::Direct) = (self.id, access) else { return true };
+        // A partition's queue is its disk's.
+        let setting = |queue| {
+            fs::read(format!(
+                "/sys/dev/block/{}:{}/{queue}/write_cache",
+                major(device),
+                minor(device)
+            ))
+        };
+        !setting("queue")
+            .or_else(|_| setting("../queue"))
+            .is_ok_and(|mode| mode == b"write through\n")
     }
 
     /// A description for one queue. Linux reports a writeback error once per description, so a

@@ -69,8 +69,10 @@ impl Disk {
     }
 
     pub fn set_properties(&self, properties: Properties) -> Result<()> {
-        let Properties { size, logical_block_size, physical_block_size, policy } = properties;
-        let cache = ublk::UBLK_ATTR_VOLATILE_CACHE | ublk::UBLK_ATTR_FUA;
+        let Properties { size, logical_block_size, physical_block_size, volatile_cache, policy } =
+            properties;
+        let cache =
+            if volatile_cache { ublk::UBLK_ATTR_VOLATILE_CACHE | ublk::UBLK_ATTR_FUA } else { 0 };
         let discard = if policy.allow_discards && !policy.read_only {
             ublk::UBLK_PARAM_TYPE_DISCARD
         } else {
