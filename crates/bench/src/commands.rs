@@ -67,9 +67,9 @@ pub fn unlock(settings: &Settings) -> Result<Report> {
 
 pub fn transfer(settings: &Settings, dir: &Path) -> Result<Report> {
     let storage = host::storage_name(dir);
-    let title = format!("Copying {IMAGE_MIB} MiB on {storage}, flush included; median round");
+    let title = format!("Copying {IMAGE_MIB} MiB on {storage}, flush included; best round");
     let mut report =
-        Report::new(format!("transfer-{storage}"), title, &["MB/s", "peak MiB"], Summary::Median);
+        Report::new(format!("transfer-{storage}"), title, &["MB/s", "peak MiB"], Summary::Highest);
     let lab = Lab::within(dir)?;
     lab.try_run(&format!("format image {IMAGE_MIB}M; head -c {IMAGE_MIB}M /dev/urandom >plain; ublk-crypt import -q plain image -d key"))?;
     let (export, import) = ("ublk-crypt export image -d key", "ublk-crypt import -q -d key");
@@ -103,8 +103,11 @@ pub fn transfer(settings: &Settings, dir: &Path) -> Result<Report> {
         if *prepare == cold && host::is_tmpfs(dir) {
             continue;
         }
-        for _ in settings.rounds(5) {
-            for (side, script) in [(OURS, ours), ("dd", theirs)] {
+        for round in settings.rounds(7) {
+            // Memory that was freed long ago is slow to touch in some VMs, so neither side is always first.
+            let mut sides = [(OURS, ours), ("dd", theirs)];
+            sides.rotate_left(round as usize % 2);
+            for (side, script) in sides {
                 lab.try_run(&format!("rm -f out; {prepare}"))?;
                 let (seconds, memory) = time(&lab, script)?;
                 report.record(case, side, vec![f64::from(IMAGE_MIB) * 1.048576 / seconds, memory]);

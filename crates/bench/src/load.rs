@@ -59,8 +59,11 @@ impl BareFile {
             .write(true)
             .custom_flags(if direct { libc::O_DIRECT } else { 0 })
             .open(path)?;
-        let mut buffer = MmapMut::map_anon(workload.size * workload.depth)?;
-        buffer.copy_from_slice(&testkit::noise(3, workload.size * workload.depth));
+        let len = (workload.size * workload.depth).next_multiple_of(2 << 20);
+        let mut buffer = MmapMut::map_anon(len)?;
+        // As the server's buffers are.
+        let _ = buffer.advise(memmap2::Advice::HugePage);
+        buffer.copy_from_slice(&testkit::noise(3, len));
         Ok(Self {
             file,
             ring: direct.then(|| IoUring::new(256)).transpose()?,

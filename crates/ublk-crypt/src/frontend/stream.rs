@@ -6,23 +6,26 @@ use crate::failure::{Context, Exit, Result};
 use crate::queue::{Config, Event, Layout, Op, Outcome, Queue, Request, SECTOR, Tag};
 use crate::volume::{Access, Volume};
 
-const CHUNK: usize = 512 << 10;
+/// Inline I/O is done when it returns, so one buffer will do, small enough to stay in the cache.
+const INLINE: (u16, usize) = (1, 256 << 10);
+/// The depth and chunk size that keep a disk busy.
+const QUEUED: (u16, usize) = (16, 512 << 10);
 
 /// Chunks in flight, which take their tags in rotation and are waited for in order.
 struct Pipeline<'a> {
     queue: Queue<'a>,
+    chunk: usize,
     /// For each tag, its request and, once it has finished, the outcome.
     chunks: Vec<Option<(Request, Option<Outcome>)>>,
 }
 
 impl<'a> Pipeline<'a> {
     fn new(volume: &'a Volume, access: Access) -> Result<Self> {
-        // Inline I/O is done when it returns, and one buffer stays in the cache.
-        let depth = if access == Access::Inline { 1 } else { 16 };
-        let layout = Layout::PerTag { size: CHUNK, registered: false };
+        let (depth, chunk) = if access == Access::Inline { INLINE } else { QUEUED };
+        let layout = Layout::PerTag { size: chunk, registered: false };
         let mut queue = Queue::new(volume, Config { index: 0, depth, layout, access })?;
         queue.enable(None)?;
-        Ok(Self { queue, chunks: vec![None; depth.into()] })
+        Ok(Self { queue, chunk, chunks: vec![None; depth.into()] })
     }
 
     fn tags(&self) -> impl Iterator<Item = Tag> + Clone + use<> {
@@ -83,8 +86,8 @@ pub fn export(
     // The page cache reads ahead of a sequential reader, and may already hold the data.
     let mut pipeline = Pipeline::new(volume, Access::Inline)?;
     let size = volume.shared.size();
-    for offset in (0..size).step_by(CHUNK) {
-        let len = (size - offset).min(CHUNK as u64);
+    for offset in (0..size).step_by(pipeline.chunk) {
+        let len = (size - offset).min(pipeline.chunk as u64);
         pipeline.run_alone(0, Op::Read, offset, len)?;
         output
             .write_all(&pipeline.queue.buffer(0)[..len as usize])
@@ -105,7 +108,7 @@ pub fn import(volume: &Volume, mut input: impl Read, mut progress: impl FnMut(u6
     let mut written = 0;
     for tag in pipeline.tags().cycle() {
         pipeline.finish(tag)?;
-        let room = (size - written).min(CHUNK as u64) as usize;
+        let room = (size - written).min(pipeline.chunk as u64) as usize;
         let buffer = &mut pipeline.queue.buffer(tag)[..room];
         let filled = fill(&mut input, buffer)
             .context(format_args!("cannot read the input after {written} bytes"))?;
@@ -120,7 +123,7 @@ pub fn import(volume: &Volume, mut input: impl Read, mut progress: impl FnMut(u6
         }
         written += filled as u64;
         progress(written);
-        if filled < CHUNK {
+        if filled < pipeline.chunk {
             break;
         }
     }

@@ -48,6 +48,8 @@ impl Buffers {
             Layout::Pool { .. } => {
                 let pool: &MmapRaw = ciphertext.insert(MmapMut::map_anon(len)?.into());
                 pool.advise(Advice::DontDump)?;
+                // A disk takes a contiguous buffer in one segment. Not every kernel offers this.
+                let _ = pool.advise(Advice::HugePage);
                 pool.as_mut_ptr()
             }
         };

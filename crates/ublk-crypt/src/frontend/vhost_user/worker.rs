@@ -227,6 +227,7 @@ impl Worker<'_, '_> {
                 let request = Request { durable: self.write_through, ..request };
                 // SAFETY: the attachment is replaced or dropped only after `drain`.
                 unsafe { self.queue.submit_scattered(tag, request, self.chain.data()) };
+
                 return Ok(request.len);
             }
             Action::Identify => {
@@ -251,7 +252,11 @@ impl Worker<'_, '_> {
         while let Some(event) = self.queue.next_event() {
             match event {
                 Event::Finished(tag, outcome) => {
-                    self.complete(self.pending[usize::from(tag)], status_of(outcome));
+                    let pending = self.pending[usize::from(tag)];
+                    self.complete(pending, status_of(outcome));
+                    if u64::from(pending.data_len) >= BATCH_BYTES {
+                        self.rings[pending.ring].notify();
+                    }
                     self.free_tags.push(tag);
                     finished = true;
                 }
