@@ -30,6 +30,12 @@ fn time(lab: &Lab, script: &str) -> Result<(f64, f64)> {
     Ok((start.elapsed().as_secs_f64(), usage.ru_maxrss as f64 / 1024.0))
 }
 
+/// Memory that was freed long ago is slow to touch in some VMs, so neither side is always first.
+fn in_turn<T>(mut sides: [T; 2], round: u32) -> [T; 2] {
+    sides.rotate_left(round as usize % 2);
+    sides
+}
+
 pub fn unlock(settings: &Settings) -> Result<Report> {
     let title = "open --test-passphrase, on headers with cryptsetup's own costs; median round";
     let mut report = Report::new("unlock", title, &["seconds", "peak MiB"], Summary::MedianTime);
@@ -53,8 +59,8 @@ pub fn unlock(settings: &Settings) -> Result<Report> {
                 .as_str()
                 .map(Into::into),
         );
-        for _ in settings.rounds(3) {
-            for program in [OURS, "cryptsetup"] {
+        for round in settings.rounds(6) {
+            for program in in_turn([OURS, "cryptsetup"], round) {
                 let (seconds, memory) =
                     time(&lab, &format!("exec {program} open --test-passphrase -d key image"))?;
                 report.record(case, program, vec![seconds, memory]);
@@ -104,10 +110,7 @@ pub fn transfer(settings: &Settings, dir: &Path) -> Result<Report> {
             continue;
         }
         for round in settings.rounds(7) {
-            // Memory that was freed long ago is slow to touch in some VMs, so neither side is always first.
-            let mut sides = [(OURS, ours), ("dd", theirs)];
-            sides.rotate_left(round as usize % 2);
-            for (side, script) in sides {
+            for (side, script) in in_turn([(OURS, ours), ("dd", theirs)], round) {
                 lab.try_run(&format!("rm -f out; {prepare}"))?;
                 let (seconds, memory) = time(&lab, script)?;
                 report.record(case, side, vec![f64::from(IMAGE_MIB) * 1.048576 / seconds, memory]);
