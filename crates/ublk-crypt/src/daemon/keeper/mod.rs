@@ -199,7 +199,10 @@ impl Keeper {
     }
 
     fn save(&self) {
-        if let Err(error) = self.entry.save(&self.record) {
+        // Once the volume is closed, the folder may be another's.
+        if self.outcome.is_none()
+            && let Err(error) = self.entry.save(&self.record)
+        {
             self.log(format_args!("cannot update its record: {error}"));
         }
     }
