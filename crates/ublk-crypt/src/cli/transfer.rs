@@ -59,7 +59,7 @@ pub fn export(device: &Path, target: &Path, unlock: &UnlockArgs) -> Result<()> {
         unlock
             .key_file
             .as_deref()
-            .map(|path| if path == "-" { "/dev/stdin".as_ref() } else { path }),
+            .map(|path| if path == Path::new("-") { "/dev/stdin".as_ref() } else { path }),
         unlock.volume_key_file.as_deref(),
     ];
     // A pipe or socket can be both standard input and standard output.
