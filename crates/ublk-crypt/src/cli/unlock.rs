@@ -11,6 +11,7 @@ use super::{tell, terminal};
 use crate::failure::{Exit, Result};
 use crate::luks::{self, Header, Keyslot};
 use crate::secret::{Secret, keyring};
+use crate::volume::LOCK_DIRECTORY;
 
 #[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Unlocking")]
@@ -205,8 +206,8 @@ impl UnlockArgs {
 /// that systemd-cryptsetup takes for the same reason.
 fn wait_for_turn() -> io::Result<File> {
     std::os::unix::fs::DirBuilderExt::mode(std::fs::DirBuilder::new().recursive(true), 0o700)
-        .create("/run/cryptsetup")?;
-    let lock = File::create("/run/cryptsetup/LN_memory-hard-access")?;
+        .create(LOCK_DIRECTORY)?;
+    let lock = File::create(format!("{LOCK_DIRECTORY}/LN_memory-hard-access"))?;
     lock.lock()?;
     Ok(lock)
 }

@@ -16,8 +16,8 @@ use crate::failure::{Context, Exit, Result};
 use crate::frontend::ublk::DiskState;
 use crate::luks::Header;
 use crate::secret::Secret;
-use crate::sys::Fd;
 use crate::sys::process::Process;
+use crate::sys::{Fd, retry_until_ok};
 use crate::volume::{Store, header};
 
 /// How long `close --force` waits before it ends the keeper and does the work itself.
@@ -31,8 +31,7 @@ fn connect(found: &Found) -> Result<Channel> {
             .because(format_args!("{name} has lost its keeper; run its `open` command again")));
     }
     // A keeper that is being refreshed has no socket for a moment.
-    let connect = || found.folder.connect();
-    let socket = crate::sys::retry_for(EXIT_PATIENCE, || connect().ok()).map_or_else(connect, Ok);
+    let socket = retry_until_ok(EXIT_PATIENCE, || found.folder.connect());
     Ok(OwnedFd::from(socket.context("cannot reach the keeper")?).into())
 }
 

@@ -15,7 +15,7 @@ use crate::luks::Header;
 use crate::queue::SECTOR;
 use crate::secret::Secret;
 use crate::sys::file::FileId;
-use crate::sys::retry_for;
+use crate::sys::retry_until_ok;
 use crate::volume::{Claimed, Location, MAX_THREADS, Policy, header};
 
 pub enum Frontend {
@@ -220,7 +220,7 @@ fn resume(
     }
     let claim = || Claimed::open(&plan.location, record.properties.policy.read_only);
     // The kernel can close the server's files a moment after it has ended.
-    let claimed = retry_for(Duration::from_secs(1), || claim().ok()).map_or_else(claim, Ok)?;
+    let claimed = retry_until_ok(Duration::from_secs(1), claim)?;
     if claimed.geometry != record.geometry || claimed.size < record.properties.size {
         return Err(refuse("its data has moved or shrunk"));
     }

@@ -76,3 +76,11 @@ pub fn retry_for<T>(limit: Duration, mut attempt: impl FnMut() -> Option<T>) -> 
         );
     }
 }
+
+/// Calls `attempt` until it succeeds or `limit` has passed, and returns its last outcome.
+pub fn retry_until_ok<T, E>(
+    limit: Duration,
+    mut attempt: impl FnMut() -> Result<T, E>,
+) -> Result<T, E> {
+    retry_for(limit, || attempt().ok()).map_or_else(attempt, Ok)
+}

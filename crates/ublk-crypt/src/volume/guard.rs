@@ -11,7 +11,8 @@ use crate::luks::Header;
 use crate::sys::Fd;
 use crate::sys::file::FileId;
 
-pub(super) const LOCK_DIRECTORY: &str = "/run/cryptsetup";
+/// Where cryptsetup keeps its locks.
+pub const LOCK_DIRECTORY: &str = "/run/cryptsetup";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ReencryptionGuard {

@@ -14,7 +14,7 @@ use xts_engine::{Backend, Xts};
 pub use claimed::{Claimed, Location};
 pub use counters::{Counters, Kind, Totals};
 pub use geometry::Geometry;
-pub use guard::ReencryptionGuard;
+pub use guard::{LOCK_DIRECTORY, ReencryptionGuard};
 pub use shared::{MAX_THREADS, Shared};
 pub use store::{Access, Store, locate, open_disk};
 

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use crate::failure::{Context, Exit, Result};
 use crate::sys::file::FileId;
-use crate::sys::retry_for;
+use crate::sys::retry_until_ok;
 
 /// udev opens a disk for a moment after each change.
 const PROBE_TIME: Duration = Duration::from_secs(1);
 
 pub(super) fn claim_if_unused(path: &Path) -> Result<File> {
-    retry_for(PROBE_TIME, || claim(path).ok()).map_or_else(|| claim(path), Ok)
+    retry_until_ok(PROBE_TIME, || claim(path))
 }
 
 fn claim(path: &Path) -> Result<File> {
