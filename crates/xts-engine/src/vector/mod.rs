@@ -1,5 +1,6 @@
-//! The x86 back ends: one loop (`xts`), over one trait, at three widths (`x86`).
+//! The x86 back ends: one loop (`xts`) with its tweaks (`masks`), at three widths (`x86`).
 
+mod masks;
 mod schedule;
 #[cfg(test)]
 mod software;

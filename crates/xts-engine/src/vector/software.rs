@@ -5,8 +5,10 @@ use std::{array, mem};
 
 use aes::hazmat;
 
+use super::masks::Abreast;
+use super::x86::sse_kernels;
 use super::xts::{Vector, cipher};
-use super::{Keys, Schedule};
+use super::{Kernel, Keys, Schedule};
 use crate::{Backend, Xts};
 
 #[derive(Clone, Copy)]
@@ -87,21 +89,23 @@ impl Vector for Software {
     }
 }
 
+/// These are the loops that a test machine may never choose for itself.
 #[test]
-fn four_lanes_agree_with_the_portable_back_end() {
+fn four_lanes_and_plain_sse_agree_with_the_portable_back_end() {
     assert!(Backend::AesNi.is_available(), "the key schedule needs AES-NI");
+    check([cipher::<Software, Abreast<_>, 14, true>, cipher::<Software, Abreast<_>, 14, false>]);
+    check(sse_kernels::<14>());
+}
+
+fn check([encrypt, decrypt]: [Kernel; 2]) {
     let key: Vec<u8> = (0..64).collect();
     for sector_size in [512, 1024, 2048, 4096] {
         let reference = Xts::with_backend(&key, sector_size, Backend::Portable).unwrap();
-        let keys = Keys {
-            // SAFETY: AES-NI was checked above.
-            schedule: unsafe { Schedule::new(&key[..32], &key[32..], sector_size) },
-            encrypt: cipher::<Software, 14, true>,
-            decrypt: cipher::<Software, 14, false>,
-        };
-        let software = Xts(mem::MaybeUninit::new(crate::State {
-            keys: crate::Keys::Vector(keys),
-            backend: Backend::Vaes512,
+        // SAFETY: the caller checked for AES-NI.
+        let schedule = unsafe { Schedule::new(&key[..32], &key[32..], sector_size) };
+        let checked = Xts(mem::MaybeUninit::new(crate::State {
+            keys: crate::Keys::Vector(Keys { schedule, encrypt, decrypt }),
+            backend: Backend::AesNi,
             sector_size,
         }));
         for offset in [0, 16, 3584, (1 << 41) - 1024, u64::MAX - 65535] {
@@ -109,9 +113,9 @@ fn four_lanes_agree_with_the_portable_back_end() {
                 let plain: Vec<u8> = (0..len).map(|index| (index % 251) as u8).collect();
                 let (mut expected, mut actual) = (plain.clone(), plain.clone());
                 reference.encrypt(offset, &mut expected);
-                software.encrypt(offset, &mut actual);
+                checked.encrypt(offset, &mut actual);
                 assert!(actual == expected, "{len} bytes at {offset}, sector {sector_size}");
-                software.decrypt(offset, &mut actual);
+                checked.decrypt(offset, &mut actual);
                 assert!(actual == plain, "{len} bytes at {offset}, sector {sector_size}");
             }
         }

@@ -4,12 +4,13 @@
 
 use std::arch::x86_64::*;
 
+use super::masks::{Abreast, Paired};
 use super::xts::{Vector, cipher};
 use super::{Kernel, Schedule};
 use crate::Backend;
 
 /// `x^128` in the field: what a bit shifted out at the top adds at the bottom.
-const POLYNOMIAL: i64 = 0x87;
+pub(super) const POLYNOMIAL: i64 = 0x87;
 
 pub(crate) fn cpu_has(backend: Backend) -> bool {
     use std::is_x86_feature_detected as has;
@@ -25,7 +26,7 @@ pub(crate) fn cpu_has(backend: Backend) -> bool {
 
 /// Compiles the loop with the given CPU features, to encrypt and to decrypt.
 macro_rules! compile {
-    ($vector:ty, $features:literal) => {{
+    ($vector:ty, $masks:ty, $features:literal) => {{
         #[target_feature(enable = $features)]
         unsafe fn kernel<const ROUNDS: usize, const ENCRYPT: bool>(
             schedule: *const Schedule,
@@ -34,7 +35,7 @@ macro_rules! compile {
             target: *mut u8,
             len: usize,
         ) {
-            cipher::<$vector, ROUNDS, ENCRYPT>(schedule, offset, source, target, len)
+            cipher::<$vector, $masks, ROUNDS, ENCRYPT>(schedule, offset, source, target, len)
         }
         [kernel::<ROUNDS, true> as Kernel, kernel::<ROUNDS, false>]
     }};
@@ -42,12 +43,15 @@ macro_rules! compile {
 
 pub(super) fn kernels<const ROUNDS: usize>(backend: Backend) -> Option<[Kernel; 2]> {
     cpu_has(backend).then(|| match backend {
-        Backend::Vaes512 => compile!(__m512i, "avx512f,avx512bw,vaes,vpclmulqdq"),
-        Backend::Vaes256 => compile!(__m256i, "avx2,vaes,vpclmulqdq"),
-        // The same instructions, but their three-operand forms need no register copies.
-        _ if is_x86_feature_detected!("avx") => compile!(__m128i, "avx,aes,pclmulqdq"),
-        _ => compile!(__m128i, "aes,pclmulqdq"),
+        Backend::Vaes512 => compile!(__m512i, Abreast<_>, "avx512f,avx512bw,vaes,vpclmulqdq"),
+        Backend::Vaes256 => compile!(__m256i, Abreast<_>, "avx2,vaes,vpclmulqdq"),
+        _ if is_x86_feature_detected!("avx2") => compile!(__m128i, Paired, "avx2,aes,pclmulqdq"),
+        _ => sse_kernels::<ROUNDS>(),
     })
+}
+
+pub(super) fn sse_kernels<const ROUNDS: usize>() -> [Kernel; 2] {
+    compile!(__m128i, Abreast<_>, "aes,pclmulqdq")
 }
 
 /// The methods that differ between widths only in the names of their intrinsics.

@@ -4,21 +4,18 @@
 //! where `T`, the sector's *seed*, is its number encrypted under the tweak key.
 //!
 //! The loop works on a *group* of eight registers, which is enough to hide the latency of an AES
-//! round. A group is 128, 256 or 512 bytes, so it never straddles a sector. Three things keep the
-//! AES units busy:
-//!
-//! - Seeds are encrypted one register at a time, at least a sector before they are needed.
-//! - Inside a sector each register's tweaks advance on their own. A group is a multiple of eight
-//!   blocks, so that takes byte shifts and one carry-less multiplication.
-//! - The next group's tweaks are made between this group's rounds, where the compiler is held to
-//!   leaving them, and the closing mask is folded into the last round key.
+//! round. A group is 128, 256 or 512 bytes, so it never straddles a sector. To keep the AES units
+//! busy, seeds are encrypted one register at a time, at least a sector before they are needed, and
+//! the next group's [`Masks`] are made between this group's rounds.
 
 use std::arch::x86_64::{__m128i, _MM_HINT_T0, _mm_prefetch, _mm_setzero_si128};
+use std::mem::MaybeUninit;
 
+use super::masks::{Masks, OuterKeys, Scratch};
 use super::schedule::{RoundKeys, Schedule};
 use crate::{BLOCK_SIZE, MIN_SECTOR};
 
-const REGISTERS: usize = 8;
+pub(super) const REGISTERS: usize = 8;
 const CACHE_LINE: usize = 64;
 const PREFETCH_DISTANCE: usize = 4096;
 
@@ -33,6 +30,8 @@ macro_rules! each_register {
         $body;
     })*};
 }
+
+pub(super) use each_register;
 
 /// A register of AES blocks, one per lane.
 ///
@@ -66,7 +65,7 @@ pub(super) trait Vector: Copy {
 /// The CPU must support `V`, the pointers must be valid, and `offset` and `len` must be multiples
 /// of 512. `schedule` is a raw pointer so that the compiler cannot copy round keys to the stack.
 #[inline(always)]
-pub(super) unsafe fn cipher<V: Vector, const ROUNDS: usize, const ENCRYPT: bool>(
+pub(super) unsafe fn cipher<V: Vector, M: Masks<V>, const ROUNDS: usize, const ENCRYPT: bool>(
     schedule: *const Schedule,
     offset: u64,
     source: *const u8,
@@ -105,8 +104,10 @@ pub(super) unsafe fn cipher<V: Vector, const ROUNDS: usize, const ENCRYPT: bool>
         for _ in 0..skip / group {
             seed = seed.next_group();
         }
-        let mut tweaks = [seed; REGISTERS];
-        each_register!(register => tweaks[register] = from_seed(seed, &tweaks, register));
+        let outer = |round: usize| (&raw const (*keys)[round]).cast();
+        let mut scratch = MaybeUninit::<Scratch>::uninit();
+        let mut masks =
+            M::new(seed, OuterKeys { first: outer(0), last: outer(ROUNDS) }, scratch.as_mut_ptr());
 
         let (mut sector, mut done, mut sector_end) = (0, 0, sector_size - skip);
         loop {
@@ -118,9 +119,9 @@ pub(super) unsafe fn cipher<V: Vector, const ROUNDS: usize, const ENCRYPT: bool>
             let lead = if sector_end + PREFETCH_DISTANCE <= len { PREFETCH_DISTANCE } else { 0 };
             let last_group = sector_end.min(len) - group;
             while done < last_group {
-                cipher_group::<V, ROUNDS, ENCRYPT>(
+                cipher_group::<V, M, ROUNDS, ENCRYPT>(
                     keys,
-                    &mut tweaks,
+                    &mut masks,
                     None,
                     source.add(done),
                     target.add(done),
@@ -130,9 +131,9 @@ pub(super) unsafe fn cipher<V: Vector, const ROUNDS: usize, const ENCRYPT: bool>
             }
             sector += 1;
             let seed = Some(V::splat(*slot(sector)));
-            cipher_group::<V, ROUNDS, ENCRYPT>(
+            cipher_group::<V, M, ROUNDS, ENCRYPT>(
                 keys,
-                &mut tweaks,
+                &mut masks,
                 seed,
                 source.add(done),
                 target.add(done),
@@ -170,26 +171,12 @@ unsafe fn encrypt_seeds<V: Vector, const ROUNDS: usize>(
     }
 }
 
-/// A register's tweaks in the group whose first tweak fills `seed`. `earlier` holds those of the
-/// registers before it.
-#[inline(always)]
-unsafe fn from_seed<V: Vector>(seed: V, earlier: &[V; REGISTERS], register: usize) -> V {
-    // SAFETY: the caller vouches for the CPU.
-    unsafe {
-        match register.checked_sub(8 / V::LANES) {
-            None if V::LANES == 1 && register == 0 => seed,
-            None => seed.times_rising_powers(register * V::LANES),
-            Some(eight_blocks_back) => earlier[eight_blocks_back].times_x8(),
-        }
-    }
-}
-
-/// Leaves in `tweaks` those of the next group, which starts a sector if there is a `next_seed`.
+/// Moves `masks` on to the next group, which starts a sector if there is a `next_seed`.
 /// Prefetches the source `lead` bytes on, a line at a time: in a burst it slows cold data down.
 #[inline(always)]
-unsafe fn cipher_group<V: Vector, const ROUNDS: usize, const ENCRYPT: bool>(
+unsafe fn cipher_group<V: Vector, M: Masks<V>, const ROUNDS: usize, const ENCRYPT: bool>(
     keys: *const RoundKeys,
-    tweaks: &mut [V; REGISTERS],
+    masks: &mut M,
     next_seed: Option<V>,
     source: *const u8,
     target: *mut u8,
@@ -198,13 +185,9 @@ unsafe fn cipher_group<V: Vector, const ROUNDS: usize, const ENCRYPT: bool>(
     let width = V::LANES * BLOCK_SIZE;
     // SAFETY: the caller vouches for the CPU, for one group of memory and for `ROUNDS + 1` keys.
     unsafe {
-        let (mut last_keys, mut states) = (*tweaks, *tweaks);
-        // Only AVX-512 has the registers to hold a seed and its tweaks beside a group.
-        let (seed_between_rounds, seed_after) =
-            if V::LANES == 4 { (next_seed, None) } else { (None, next_seed) };
-        let key = round_key::<V>(keys, 0);
+        let mut states = [V::splat(_mm_setzero_si128()); REGISTERS];
         each_register!(register => {
-            states[register] = tweaks[register].xor(key).xor(V::load(source.add(register * width)))
+            states[register] = masks.opening(register).xor(V::load(source.add(register * width)))
         });
         each_register!(step => {
             let key = round_key::<V>(keys, 1 + step);
@@ -213,25 +196,16 @@ unsafe fn cipher_group<V: Vector, const ROUNDS: usize, const ENCRYPT: bool>(
                 prefetch(source.add(lead + step * width), CACHE_LINE);
             }
             states[REGISTERS - 1] = states[REGISTERS - 1].pinned();
-            last_keys[step] = tweaks[step].xor(round_key(keys, ROUNDS));
-            if let Some(seed) = seed_between_rounds {
-                tweaks[step] = from_seed(seed, tweaks, step).pinned();
-            } else if next_seed.is_none() {
-                // The old tweak is now dead, so the new one can take its register.
-                last_keys[step] = last_keys[step].pinned();
-                tweaks[step] = tweaks[step].next_group().pinned();
-            }
+            masks.prepare(step, next_seed);
         });
         for round in 1 + REGISTERS..ROUNDS {
             let key = round_key::<V>(keys, round);
             each_register!(register => states[register] = states[register].round::<ENCRYPT>(key));
         }
         each_register!(register => {
-            states[register].last_round::<ENCRYPT>(last_keys[register]).store(target.add(register * width))
+            states[register].last_round::<ENCRYPT>(masks.closing(register)).store(target.add(register * width))
         });
-        if let Some(seed) = seed_after {
-            each_register!(register => tweaks[register] = from_seed(seed, tweaks, register));
-        }
+        masks.advance(next_seed);
     }
 }
 

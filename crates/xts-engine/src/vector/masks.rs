@@ -1,0 +1,180 @@
+//! Two ways to keep a group's tweaks ready. Both fold the closing tweak into the last round key.
+
+#![allow(unsafe_op_in_unsafe_fn, reason = "each body is intrinsics under the trait's one contract")]
+
+use std::arch::x86_64::*;
+
+use super::x86::POLYNOMIAL;
+use super::xts::{REGISTERS, Vector, each_register};
+
+/// The tweaks of one group after another, combined with the first and last round keys.
+///
+/// # Safety
+///
+/// Every method needs the CPU features of the implementing type. The keys and the scratch space
+/// must outlive it.
+pub(super) trait Masks<V: Vector> {
+    /// For the group whose first tweak fills `first`.
+    unsafe fn new(first: V, keys: OuterKeys<V>, scratch: *mut Scratch) -> Self;
+    /// What to add to a register before the first round.
+    unsafe fn opening(&self, register: usize) -> V;
+    /// Does one register's share of the work for the next group, which starts a sector if there
+    /// is a `next_seed`.
+    unsafe fn prepare(&mut self, register: usize, next_seed: Option<V>);
+    /// The key for a register's last round.
+    unsafe fn closing(&self, register: usize) -> V;
+    /// Moves on to the next group.
+    unsafe fn advance(&mut self, next_seed: Option<V>);
+}
+
+pub(super) type Scratch = [[__m256i; REGISTERS / 2]; 2];
+
+/// Where the first and the last round key are.
+#[derive(Clone, Copy)]
+pub(super) struct OuterKeys<V> {
+    pub first: *const V,
+    pub last: *const V,
+}
+
+/// Each register's tweaks advance on their own. A group is a multiple of eight blocks, so that
+/// takes byte shifts and one carry-less multiplication.
+pub(super) struct Abreast<V> {
+    tweaks: [V; REGISTERS],
+    closing: [V; REGISTERS],
+    keys: OuterKeys<V>,
+}
+
+impl<V: Vector> Abreast<V> {
+    /// Only AVX-512 has the registers to hold a seed and its tweaks beside a group.
+    const SEEDS_BETWEEN_ROUNDS: bool = V::LANES == 4;
+
+    /// Those of the registers before this one must have been made.
+    #[inline(always)]
+    unsafe fn tweaks_from_seed(&self, seed: V, register: usize) -> V {
+        match register.checked_sub(8 / V::LANES) {
+            None if V::LANES == 1 && register == 0 => seed,
+            None => seed.times_rising_powers(register * V::LANES),
+            Some(eight_blocks_back) => self.tweaks[eight_blocks_back].times_x8(),
+        }
+    }
+}
+
+impl<V: Vector> Masks<V> for Abreast<V> {
+    #[inline(always)]
+    unsafe fn new(first: V, keys: OuterKeys<V>, _: *mut Scratch) -> Self {
+        let mut this = Self { tweaks: [first; REGISTERS], closing: [first; REGISTERS], keys };
+        each_register!(register => this.tweaks[register] = this.tweaks_from_seed(first, register));
+        this
+    }
+
+    #[inline(always)]
+    unsafe fn opening(&self, register: usize) -> V {
+        self.tweaks[register].xor(V::load(self.keys.first.cast()))
+    }
+
+    #[inline(always)]
+    unsafe fn prepare(&mut self, register: usize, next_seed: Option<V>) {
+        self.closing[register] = self.tweaks[register].xor(V::load(self.keys.last.cast()));
+        match next_seed {
+            Some(seed) if Self::SEEDS_BETWEEN_ROUNDS => {
+                self.tweaks[register] = self.tweaks_from_seed(seed, register).pinned();
+            }
+            Some(_) => {}
+            None => {
+                // The old tweak is now dead, so the new one can take its register.
+                self.closing[register] = self.closing[register].pinned();
+                self.tweaks[register] = self.tweaks[register].next_group().pinned();
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn closing(&self, register: usize) -> V {
+        self.closing[register]
+    }
+
+    #[inline(always)]
+    unsafe fn advance(&mut self, next_seed: Option<V>) {
+        if let Some(seed) = next_seed.filter(|_| !Self::SEEDS_BETWEEN_ROUNDS) {
+            each_register!(register => self.tweaks[register] = self.tweaks_from_seed(seed, register));
+        }
+    }
+}
+
+/// For AES-NI with AVX2, which has too few registers for eight blocks and their tweaks, but can
+/// double two tweaks at once. Those of blocks `i` and `i + 4` are made as a pair, with the last
+/// round key added, and wait in memory.
+pub(super) struct Paired {
+    /// The first tweak of the group last prepared.
+    first: __m128i,
+    pair: __m256i,
+    /// For [`double`]. They also undo its effect on the key that is mixed into the pair.
+    carries: [__m256i; 2],
+    both_keys: __m128i,
+    last_key: *const __m256i,
+    this_group: *mut __m256i,
+    next_group: *mut __m256i,
+}
+
+/// Shifts each 64-bit half up, and adds the one of `carries` that the bit leaving the other half
+/// picks. With zero and the field's own carries, that multiplies both lanes by `x`.
+#[inline(always)]
+unsafe fn double(pair: __m256i, carries: [__m256i; 2]) -> __m256i {
+    let swapped = _mm256_shuffle_epi32::<0b01_00_11_10>(pair);
+    let [clear, set, chooser] =
+        [carries[0], carries[1], swapped].map(|bits| _mm256_castsi256_pd(bits));
+    _mm256_add_epi64(pair, pair).xor(_mm256_castpd_si256(_mm256_blendv_pd(clear, set, chooser)))
+}
+
+impl Masks<__m128i> for Paired {
+    #[inline(always)]
+    unsafe fn new(first: __m128i, keys: OuterKeys<__m128i>, scratch: *mut Scratch) -> Self {
+        let carry = __m256i::splat(_mm_set_epi64x(1, POLYNOMIAL));
+        let last_key = keys.last.cast::<__m256i>();
+        let drift = double(*last_key, [_mm256_setzero_si256(), carry]).xor(*last_key);
+        let mut this = Self {
+            first,
+            pair: carry,
+            carries: [drift.pinned(), drift.xor(carry).pinned()],
+            both_keys: (*keys.first).xor(*keys.last),
+            last_key,
+            this_group: (&raw mut (*scratch)[0]).cast(),
+            next_group: (&raw mut (*scratch)[1]).cast(),
+        };
+        each_register!(register => this.prepare(register, Some(first)));
+        this.advance(None);
+        this
+    }
+
+    #[inline(always)]
+    unsafe fn opening(&self, register: usize) -> __m128i {
+        self.closing(register).xor(self.both_keys).pinned()
+    }
+
+    #[inline(always)]
+    unsafe fn prepare(&mut self, register: usize, next_seed: Option<__m128i>) {
+        self.pair = match register {
+            0 => {
+                self.first = match next_seed {
+                    Some(seed) => seed,
+                    None => self.first.next_group(),
+                };
+                _mm256_set_m128i(self.first.times_rising_powers(4), self.first).xor(*self.last_key)
+            }
+            2 | 4 | 6 => double(self.pair, self.carries),
+            _ => return,
+        }
+        .pinned();
+        self.next_group.add(register / 2).write(self.pair);
+    }
+
+    #[inline(always)]
+    unsafe fn closing(&self, register: usize) -> __m128i {
+        *self.this_group.add(register % 4).cast::<__m128i>().add(register / 4)
+    }
+
+    #[inline(always)]
+    unsafe fn advance(&mut self, _: Option<__m128i>) {
+        std::mem::swap(&mut self.this_group, &mut self.next_group);
+    }
+}
