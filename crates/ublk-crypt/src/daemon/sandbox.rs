@@ -36,6 +36,7 @@ const SYSTEM_CALLS: &[libc::c_long] = &[
     libc::SYS_futex,
     libc::SYS_sched_yield,
     libc::SYS_clock_gettime,
+    libc::SYS_clock_nanosleep,
     libc::SYS_brk,
     libc::SYS_munmap,
     libc::SYS_mremap,

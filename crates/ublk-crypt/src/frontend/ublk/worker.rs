@@ -9,7 +9,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use nix::errno::Errno;
 use nix::unistd::{SysconfVar, sysconf};
 
-use super::priority::Priority;
+use super::priority::{Advice, PAUSE, Priority};
 use crate::failure::{Context, Result};
 use crate::queue::{Event, FRONTEND_FILE, Op, Outcome, Queue, Request, SECTOR, Tag};
 use crate::sys::process::set_realtime;
@@ -84,10 +84,15 @@ impl Worker<'_, '_> {
                     }
                     Event::Frontend { result: 0, .. } if stopping => {}
                     Event::Frontend { token, result: 0, .. } => {
-                        self.adjust_priority(
-                            std::mem::take(&mut first_of_batch) && self.queue.is_idle(),
-                        );
+                        let alone = std::mem::take(&mut first_of_batch) && self.queue.is_idle();
                         self.begin(token as Tag);
+                        if let Some(advice) = self
+                            .priority
+                            .as_mut()
+                            .and_then(|priority| priority.after_request(alone))
+                        {
+                            self.follow(advice);
+                        }
                     }
                     Event::Frontend { result, .. } => {
                         return Err(Errno::from_raw(-result))
@@ -100,12 +105,20 @@ impl Worker<'_, '_> {
         Ok(())
     }
 
-    #[inline]
-    fn adjust_priority(&mut self, alone: bool) {
-        let change = self.priority.as_mut().and_then(|priority| priority.after_request(alone));
-        // Some control groups forbid it, and it only saves time.
-        if change.is_some_and(|realtime| set_realtime(realtime).is_err()) {
-            self.priority = None;
+    #[cold]
+    fn follow(&mut self, advice: Advice) {
+        match advice {
+            Advice::Pause => {
+                self.queue.poll();
+                std::thread::sleep(PAUSE);
+                self.queue.poll();
+            }
+            // Some control groups forbid it, and it only saves time.
+            Advice::BeRealtime(realtime) => {
+                if set_realtime(realtime).is_err() {
+                    self.priority = None;
+                }
+            }
         }
     }
 
