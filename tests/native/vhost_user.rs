@@ -55,6 +55,33 @@ fn concurrent_writes_inside_one_sector_all_survive() {
 }
 
 #[test]
+fn shorter_requests_pass_one_that_outgrows_the_buffers() {
+    const SIZE: usize = 96 << 20;
+    let places = [(1 << 20, SIZE - (1 << 20)), (4096, (1 << 20) - 4096), (0, 4096)];
+    for lab in [Lab::in_memory(), Lab::on_disk()] {
+        serve(&lab, "96M", "");
+        let mut client = Client::connect(&lab.path("socket"), SIZE, false, false).unwrap();
+        let data = noise(1, SIZE);
+        client.memory().copy_from_slice(&data);
+        for io in [Io::Write, Io::Read] {
+            // Asleep, the server sees all three at once.
+            lab.assert_idle("v");
+            places.iter().for_each(|&(at, len)| client.start(io, at as u64, at, len));
+            let mut ended = Vec::new();
+            while ended.len() < places.len() {
+                client.wait(&mut ended).unwrap();
+            }
+            assert!(
+                ended.iter().all(|&(_, succeeded)| succeeded) && ended[2].0 == places[0].0,
+                "{ended:?}"
+            );
+            assert!(client.memory() == data);
+            client.memory().fill(0);
+        }
+    }
+}
+
+#[test]
 fn clients_come_and_go_and_change_their_memory() {
     let lab = Lab::in_memory();
     serve(&lab, "1M", "");

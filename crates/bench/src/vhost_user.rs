@@ -19,7 +19,7 @@ const LIMIT: &str = "backing file";
 const MIXED: &[Io] = &[Io::Read, Io::Write];
 
 /// Each with how many times faster than QEMU we mean to be on tmpfs.
-const WORKLOADS: [(Workload, Option<f64>); 8] = [
+const WORKLOADS: [(Workload, Option<f64>); 9] = [
     (
         Workload {
             name: "4K mixed, depth 1, client polls",
@@ -79,6 +79,16 @@ const WORKLOADS: [(Workload, Option<f64>); 8] = [
             polls: false,
         },
         Some(11.0),
+    ),
+    (
+        Workload {
+            name: "128K mixed, depth 32",
+            size: 128 << 10,
+            depth: 32,
+            mix: MIXED,
+            polls: false,
+        },
+        None,
     ),
     (Workload { name: "512B mixed, depth 4", size: 512, depth: 4, mix: MIXED, polls: false }, None),
     (

@@ -4,6 +4,7 @@ use std::io;
 
 use memmap2::{Advice, MmapMut, MmapRaw};
 
+use super::Tag;
 use crate::secret::Secret;
 
 const PAGE: usize = 4096;
@@ -23,6 +24,7 @@ pub enum Layout {
 pub(super) struct Buffers {
     _plaintext: Option<Secret>,
     _ciphertext: Option<MmapRaw>,
+    per_tag: bool,
     pub region: libc::iovec,
     /// Each buffer's start and size.
     slots: Vec<(*mut u8, usize)>,
@@ -58,6 +60,7 @@ impl Buffers {
         Ok(Self {
             _plaintext: plaintext,
             _ciphertext: ciphertext,
+            per_tag: matches!(layout, Layout::PerTag { .. }),
             region: libc::iovec { iov_base: start.cast(), iov_len: len },
             slots: smalls
                 .chain(larges)
@@ -77,11 +80,20 @@ impl Buffers {
         self.slots[usize::from(index)]
     }
 
-    /// A pooled buffer for the next piece of a request that has `wanted` bytes to go.
+    /// Whether a request of this size can have a buffer that no larger one could use.
     #[inline]
-    pub fn take(&mut self, wanted: u64) -> Option<u16> {
-        let small = if wanted <= SMALL as u64 { self.free_small.pop() } else { None };
-        small.or_else(|| self.free_large.pop())
+    pub fn has_spare(&self, wanted: u64) -> bool {
+        self.per_tag || wanted <= SMALL as u64 && !self.free_small.is_empty()
+    }
+
+    /// A buffer for the next piece of a request that has `wanted` bytes to go.
+    #[inline]
+    pub fn take(&mut self, tag: Tag, wanted: u64) -> Option<u16> {
+        match self.has_spare(wanted) {
+            true if self.per_tag => Some(tag),
+            true => self.free_small.pop(),
+            false => self.free_large.pop(),
+        }
     }
 
     #[inline]

@@ -7,6 +7,7 @@
 //!
 //! A front end shares the queue's ring for its own commands, and gets their completions as events.
 
+mod backlog;
 mod buffers;
 mod flush;
 mod pieces;
@@ -22,6 +23,7 @@ use std::time::Instant;
 use io_uring::{cqueue, opcode, squeue, types};
 use nix::errno::Errno;
 
+pub use backlog::LONG;
 pub use buffers::Layout;
 pub use request::{Op, Outcome, Request, SECTOR, Tag};
 pub use ring::explain_setup;
@@ -29,6 +31,7 @@ pub use scatter::{Cursor, Span};
 
 use crate::failure::{Context, Result};
 use crate::volume::{Access, Counters, Kind, Volume};
+use backlog::Backlog;
 use buffers::Buffers;
 use flush::Flushes;
 use pieces::Piece;
@@ -92,7 +95,7 @@ pub struct Queue<'a> {
     jobs: Vec<Job>,
     /// Indexed by buffer.
     pieces: Vec<Piece>,
-    awaiting_buffer: VecDeque<Tag>,
+    backlog: Backlog,
     flushes: Flushes,
     finished: VecDeque<(Tag, Outcome)>,
     unfinished: usize,
@@ -120,8 +123,8 @@ impl<'a> Queue<'a> {
                 .context("cannot reopen the backing store")?,
             jobs: (0..depth).map(|_| Job::default()).collect(),
             pieces: vec![Piece::default(); buffers.count()],
+            backlog: Backlog::new(depth, buffers.count()),
             buffers,
-            awaiting_buffer: VecDeque::with_capacity(depth),
             flushes: Flushes::new(depth),
             finished: VecDeque::with_capacity(depth),
             unfinished: 0,
@@ -187,13 +190,12 @@ impl<'a> Queue<'a> {
             (_, Layout::PerTag { size, .. }) if request.len > size as u64 => {
                 self.finish(tag, Err(Errno::EINVAL))
             }
-            (_, Layout::PerTag { .. }) => self.start_piece(tag, tag),
+            (_, Layout::PerTag { .. }) => self.start_transfer(tag, request.len),
             (_, Layout::Pool { .. }) => {
                 job.spans.clear();
                 job.spans.extend_from_slice(spans);
                 job.cursor = Cursor::default();
-                self.awaiting_buffer.push_back(tag);
-                self.hand_out_buffers();
+                self.start_transfer(tag, request.len);
             }
         }
     }
@@ -233,10 +235,13 @@ impl<'a> Queue<'a> {
         }
     }
 
-    /// Submits what is queued, and sleeps until there may be an event.
+    /// Does some [`work`](Self::work), or else submits what is queued and sleeps until there may be
+    /// an event.
     #[inline]
     pub fn wait(&mut self) {
-        self.ring.enter(self.finished.is_empty().into());
+        if !self.work() {
+            self.ring.enter(self.finished.is_empty().into());
+        }
     }
 
     /// Whether every request has finished and been reported.

@@ -8,32 +8,19 @@ use nix::errno::Errno;
 use nix::sys::uio::{pread, pwrite};
 
 use super::request::DataOffset;
-use super::{Cursor, Layout, Op, Outcome, PIECE, Queue, STORE_FILE, Tag};
+use super::{Cursor, LONG, Layout, Op, Outcome, PIECE, Queue, STORE_FILE, Tag};
 use crate::volume::Access;
-
-/// Ciphering this much takes longer than a system call, so the disk is started before the next.
-const WORTH_SUBMITTING: usize = 64 << 10;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Piece {
     tag: Tag,
     offset: DataOffset,
-    len: usize,
+    pub len: usize,
     transferred: usize,
     cursor: Cursor,
 }
 
 impl Queue<'_> {
-    /// Waiting requests take turns, so that a large one cannot hold up small ones.
-    #[inline]
-    pub(super) fn hand_out_buffers(&mut self) {
-        while let Some(&tag) = self.awaiting_buffer.front() {
-            let Some(buffer) = self.buffers.take(self.jobs[usize::from(tag)].uncut) else { return };
-            self.awaiting_buffer.pop_front();
-            self.start_piece(tag, buffer);
-        }
-    }
-
     #[inline]
     pub(super) fn start_piece(&mut self, tag: Tag, buffer: u16) {
         let (start, size) = self.buffers.get(buffer);
@@ -48,7 +35,7 @@ impl Queue<'_> {
             if job.request.op != Op::WriteZeroes {
                 job.cursor.skip(&job.spans, len);
             }
-            self.awaiting_buffer.push_back(tag);
+            self.backlog.continue_later(tag, job.request.len - job.uncut);
         }
 
         // SAFETY: the buffer is this piece's alone, and no I/O on it has started.
@@ -72,10 +59,8 @@ impl Queue<'_> {
             let outcome = self.transfer_inline(op, piece.offset, data);
             self.retire_piece(buffer, outcome);
         } else {
+            self.backlog.sent_to_store(len);
             self.queue_transfer(buffer);
-            if op != Op::Read && len >= WORTH_SUBMITTING {
-                self.ring.enter(0);
-            }
         }
     }
 
@@ -131,12 +116,18 @@ impl Queue<'_> {
         if outcome.is_ok() && piece.transferred < piece.len {
             return self.queue_transfer(buffer);
         }
+        self.backlog.back_from_store(piece.len);
+        if outcome.is_ok()
+            && piece.len as u64 >= LONG
+            && self.jobs[usize::from(piece.tag)].request.op == Op::Read
+        {
+            return self.backlog.decrypt_later(buffer);
+        }
         self.retire_piece(buffer, outcome);
-        self.hand_out_buffers();
     }
 
     #[inline]
-    fn retire_piece(&mut self, buffer: u16, outcome: Outcome) {
+    pub(super) fn retire_piece(&mut self, buffer: u16, outcome: Outcome) {
         let Piece { tag, offset, len, cursor, .. } = self.pieces[usize::from(buffer)];
         let job = &mut self.jobs[usize::from(tag)];
         let pooled = matches!(self.config.layout, Layout::Pool { .. });
@@ -154,7 +145,7 @@ impl Queue<'_> {
             Ok(()) => {}
             Err(error) => {
                 (job.error, job.uncut) = (Some(error), 0);
-                self.awaiting_buffer.retain(|&waiting| waiting != tag);
+                self.backlog.abandon(tag);
             }
         }
         if pooled {

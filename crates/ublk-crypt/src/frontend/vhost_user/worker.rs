@@ -14,7 +14,7 @@ use super::polling::Poller;
 use super::vring::{Broken, Vring};
 use super::{Action, Attachment, Chain};
 use crate::failure::Result;
-use crate::queue::{Cursor, Event, Op, Outcome, Queue, Request, Tag};
+use crate::queue::{Cursor, Event, LONG, Op, Outcome, Queue, Request, Tag};
 
 /// Every other token is a kick, numbered so that none is mistaken for one of an earlier wiring.
 const BELL: u32 = 0;
@@ -132,7 +132,9 @@ impl Worker<'_, '_> {
         while !self.bell_rang {
             if self.step(true) {
                 poller.found_work();
-            } else if !self.rings.is_empty() && poller.should_spin(Instant::now) {
+            } else if !self.rings.is_empty()
+                && poller.should_spin(self.queue.pieces_at_store(), Instant::now)
+            {
                 self.spin();
             } else if !self.bell_rang {
                 self.sleep();
@@ -193,7 +195,10 @@ impl Worker<'_, '_> {
         }
         self.queue.poll();
         progressed |= self.handle_events();
-        self.rings.iter_mut().for_each(Vring::notify);
+        if self.queue.work() {
+            self.handle_events();
+            progressed = true;
+        }
         progressed
     }
 
@@ -212,7 +217,7 @@ impl Worker<'_, '_> {
         Ok(requests > 0)
     }
 
-    /// Returns the request's length.
+    /// Returns how many bytes that took to cipher. A long request's come later.
     #[inline]
     fn begin(&mut self, ring: usize, head: u16) -> Result<u64, Broken> {
         let Vring { descriptors, size, .. } = self.rings[ring];
@@ -228,7 +233,7 @@ impl Worker<'_, '_> {
                 // SAFETY: the attachment is replaced or dropped only after `drain`.
                 unsafe { self.queue.submit_scattered(tag, request, self.chain.data()) };
 
-                return Ok(request.len);
+                return Ok(if request.len < LONG { request.len } else { 0 });
             }
             Action::Identify => {
                 let mut id = [0; VIRTIO_BLK_ID_BYTES as usize];
@@ -245,7 +250,7 @@ impl Worker<'_, '_> {
         Ok(0)
     }
 
-    /// Returns whether any request ended.
+    /// Completes and announces what has finished. Returns whether there was any.
     #[inline]
     fn handle_events(&mut self) -> bool {
         let mut finished = false;
@@ -254,9 +259,7 @@ impl Worker<'_, '_> {
                 Event::Finished(tag, outcome) => {
                     let pending = self.pending[usize::from(tag)];
                     self.complete(pending, status_of(outcome));
-                    if u64::from(pending.data_len) >= BATCH_BYTES {
-                        self.rings[pending.ring].notify();
-                    }
+
                     self.free_tags.push(tag);
                     finished = true;
                 }
@@ -273,6 +276,7 @@ impl Worker<'_, '_> {
                 Event::Frontend { .. } => {}
             }
         }
+        self.rings.iter_mut().for_each(Vring::notify);
         finished
     }
 
