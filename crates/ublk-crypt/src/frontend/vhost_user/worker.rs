@@ -24,7 +24,7 @@ const BATCH_REQUESTS: usize = 8;
 const BATCH_BYTES: u64 = 64 << 10;
 
 /// Looks at the rings between two looks at the clock and the disk.
-const GLANCES: usize = 16;
+const GLANCES: usize = 256;
 
 /// A new attachment, and where to report once nothing uses the old one.
 pub struct Rewire(pub Arc<Attachment>, pub Sender<io::Result<()>>);
@@ -155,14 +155,14 @@ impl Worker<'_, '_> {
         }
     }
 
-    /// Watches the rings for a moment, more closely than a whole step would.
+    /// Watches the rings for a moment, more closely than a whole step would. A pause instruction
+    /// here costs a polling client up to a tenth of its requests.
     #[inline]
     fn spin(&mut self) {
-        for _ in 0..GLANCES {
+        for _ in 0..GLANCES.div_ceil(self.rings.len()) {
             if self.rings.iter_mut().any(Vring::has_new) {
                 return self.chain.prefetch_likely_places();
             }
-            std::hint::spin_loop();
         }
     }
 
