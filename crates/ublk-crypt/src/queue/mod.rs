@@ -146,7 +146,7 @@ impl<'a> Queue<'a> {
     }
 
     /// The buffer of a tag that is not in flight, in the [`Layout::PerTag`] layout.
-    #[inline]
+    #[inline(always)]
     pub fn buffer(&mut self, tag: Tag) -> &mut [u8] {
         assert!(
             !self.jobs[usize::from(tag)].busy
@@ -159,7 +159,7 @@ impl<'a> Queue<'a> {
 
     /// Starts a request whose data, if it has any, is in the tag's buffer. Exactly one
     /// [`Event::Finished`] follows.
-    #[inline]
+    #[inline(always)]
     pub fn submit(&mut self, tag: Tag, request: Request) {
         // SAFETY: there are no spans.
         unsafe { self.submit_scattered(tag, request, &[]) }
@@ -170,7 +170,7 @@ impl<'a> Queue<'a> {
     /// # Safety
     ///
     /// The spans must stay mapped until the request has finished or the queue is dropped.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn submit_scattered(&mut self, tag: Tag, request: Request, spans: &[Span]) {
         let job = &mut self.jobs[usize::from(tag)];
         assert!(!job.busy, "tag {tag} is in flight");
@@ -205,7 +205,7 @@ impl<'a> Queue<'a> {
     /// # Safety
     ///
     /// Whatever the entry points to must stay valid until it completes or the queue is dropped.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn push(&mut self, token: u32, entry: squeue::Entry) {
         // SAFETY: the caller's promise is the same.
         unsafe { self.ring.push(&entry.user_data(token.into())) }
@@ -228,7 +228,7 @@ impl<'a> Queue<'a> {
     }
 
     /// Submits what is queued and collects what has completed, with no system call if neither.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) {
         if self.ring.needs_entering() {
             self.ring.enter(0);
@@ -237,7 +237,7 @@ impl<'a> Queue<'a> {
 
     /// Does some [`work`](Self::work), or else submits what is queued and sleeps until there may be
     /// an event.
-    #[inline]
+    #[inline(always)]
     pub fn wait(&mut self) {
         if !self.work() {
             self.ring.enter(self.finished.is_empty().into());
@@ -249,7 +249,7 @@ impl<'a> Queue<'a> {
         self.unfinished == 0 && self.finished.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn next_event(&mut self) -> Option<Event> {
         loop {
             if let Some((tag, outcome)) = self.finished.pop_front() {
@@ -273,7 +273,7 @@ impl<'a> Queue<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish(&mut self, tag: Tag, outcome: Outcome) {
         let job = &mut self.jobs[usize::from(tag)];
         let kind = job.request.op.kind();

@@ -21,7 +21,7 @@ pub(super) struct Piece {
 }
 
 impl Queue<'_> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn start_piece(&mut self, tag: Tag, buffer: u16) {
         let (start, size) = self.buffers.get(buffer);
         let job = &mut self.jobs[usize::from(tag)];
@@ -64,7 +64,7 @@ impl Queue<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn transfer_inline(&self, op: Op, offset: DataOffset, mut data: &mut [u8]) -> Outcome {
         let mut position = offset.in_store(self.volume) as i64;
         while !data.is_empty() {
@@ -79,7 +79,7 @@ impl Queue<'_> {
     }
 
     /// Queues whatever part of the piece has not been transferred.
-    #[inline]
+    #[inline(always)]
     fn queue_transfer(&mut self, buffer: u16) {
         let piece = &self.pieces[usize::from(buffer)];
         let request = &self.jobs[usize::from(piece.tag)].request;
@@ -109,7 +109,7 @@ impl Queue<'_> {
         unsafe { self.ring.push(&entry.user_data(PIECE | u64::from(buffer))) };
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn piece_completed(&mut self, buffer: u16, result: Result<usize, Errno>) {
         let piece = &mut self.pieces[usize::from(buffer)];
         let outcome = progress(result).map(|count| piece.transferred += count);
@@ -126,7 +126,7 @@ impl Queue<'_> {
         self.retire_piece(buffer, outcome);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn retire_piece(&mut self, buffer: u16, outcome: Outcome) {
         let Piece { tag, offset, len, cursor, .. } = self.pieces[usize::from(buffer)];
         let job = &mut self.jobs[usize::from(tag)];
@@ -171,7 +171,7 @@ impl Queue<'_> {
 }
 
 /// How far one system call got. A store that ends early is an error, not a hole.
-#[inline]
+#[inline(always)]
 fn progress(result: Result<usize, Errno>) -> Result<usize, Errno> {
     match result {
         Ok(0) => Err(Errno::EIO),

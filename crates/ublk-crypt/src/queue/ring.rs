@@ -54,6 +54,7 @@ impl Ring {
             .setup_defer_taskrun()
             .setup_taskrun_flag()
             .setup_submit_all()
+.setup_no_sqarray()
             .setup_r_disabled()
             .setup_cqsize((most_in_flight as u32).max(2 * SUBMISSION_ENTRIES))
             .build(SUBMISSION_ENTRIES)
@@ -88,7 +89,7 @@ impl Ring {
     /// # Safety
     ///
     /// Whatever the entry points to must stay valid until it completes.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn push(&mut self, entry: &squeue::Entry) {
         // SAFETY: the caller's promise is the same.
         while unsafe { self.ring.submission().push(entry) }.is_err() {
@@ -96,20 +97,20 @@ impl Ring {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self) -> Option<cqueue::Entry> {
         self.ring.completion().next()
     }
 
     /// Whether entering the kernel would submit or complete anything.
-    #[inline]
+    #[inline(always)]
     pub fn needs_entering(&mut self) -> bool {
         let submission = self.ring.submission();
         !submission.is_empty() || submission.taskrun() || submission.cq_overflow()
     }
 
     /// Submits, collects what has completed, and waits until `wanted` completions are ready.
-    #[inline]
+    #[inline(always)]
     pub fn enter(&mut self, wanted: u32) {
         let pending = self.ring.submission().len() as u32;
         // SAFETY: there is no argument, and each entry's safety was promised at `push`.

@@ -122,7 +122,7 @@ impl Worker<'_, '_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn descriptor(&self, tag: Tag) -> ublksrv_io_desc {
         assert!(tag < self.depth);
         // SAFETY: the mapping has an entry for every tag, which the kernel leaves alone until the
@@ -132,7 +132,7 @@ impl Worker<'_, '_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn begin(&mut self, tag: Tag) {
         let descriptor = self.descriptor(tag);
         let request = Request {
@@ -152,7 +152,7 @@ impl Worker<'_, '_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn commit(&mut self, tag: Tag, outcome: Outcome) {
         let descriptor = self.descriptor(tag);
         let result = match (outcome, descriptor.op_flags & 0xff) {
@@ -167,7 +167,7 @@ impl Worker<'_, '_> {
         self.send(ublk::UBLK_U_IO_COMMIT_AND_FETCH_REQ, tag, result);
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, op: u32, tag: Tag, result: i32) {
         let addr = self.queue.buffer(tag).as_mut_ptr() as u64;
         let command = ublksrv_io_cmd { q_id: self.index, tag, result, addr };
