@@ -54,7 +54,7 @@ impl Ring {
             .setup_defer_taskrun()
             .setup_taskrun_flag()
             .setup_submit_all()
-.setup_no_sqarray()
+            .setup_no_sqarray()
             .setup_r_disabled()
             .setup_cqsize((most_in_flight as u32).max(2 * SUBMISSION_ENTRIES))
             .build(SUBMISSION_ENTRIES)

@@ -5,21 +5,27 @@
 use std::arch::x86_64::*;
 
 use super::x86::POLYNOMIAL;
-use super::xts::{REGISTERS, Vector, each_register};
+use super::xts::{REGISTERS, UNIT, Vector, each_register};
+use crate::BLOCK_SIZE;
 
 /// The tweaks of one group after another, combined with the first and last round keys.
 ///
 /// # Safety
 ///
-/// Every method needs the CPU features of the implementing type. The keys and the scratch space
+/// Every unsafe method needs the CPU features of the implementing type. The keys and the scratch space
 /// must outlive it.
 pub(super) trait Masks<V: Vector> {
+    /// Whether they need a seed for every unit, and not only for every sector.
+    const SEEDS_EACH_UNIT: bool;
+
+    /// Where in its unit a register's data lies.
+    fn place(group: usize, register: usize) -> usize;
     /// For the group whose first tweak fills `first`.
     unsafe fn new(first: V, keys: OuterKeys<V>, scratch: *mut Scratch) -> Self;
     /// What to add to a register before the first round.
     unsafe fn opening(&self, register: usize) -> V;
-    /// Does one register's share of the work for the next group, which starts a sector if there
-    /// is a `next_seed`.
+    /// Does one register's share of the work for the next group, whose first tweak is `next_seed`
+    /// if there is one.
     unsafe fn prepare(&mut self, register: usize, next_seed: Option<V>);
     /// The key for a register's last round.
     unsafe fn closing(&self, register: usize) -> V;
@@ -27,7 +33,9 @@ pub(super) trait Masks<V: Vector> {
     unsafe fn advance(&mut self, next_seed: Option<V>);
 }
 
-pub(super) type Scratch = [[__m256i; REGISTERS / 2]; 2];
+const PAIRS: usize = REGISTERS / 2;
+
+pub(super) type Scratch = [[__m256i; PAIRS]; 2];
 
 /// Where the first and the last round key are.
 #[derive(Clone, Copy)]
@@ -60,6 +68,13 @@ impl<V: Vector> Abreast<V> {
 }
 
 impl<V: Vector> Masks<V> for Abreast<V> {
+    const SEEDS_EACH_UNIT: bool = false;
+
+    #[inline(always)]
+    fn place(group: usize, register: usize) -> usize {
+        (group * REGISTERS + register) * V::LANES * BLOCK_SIZE
+    }
+
     #[inline(always)]
     unsafe fn new(first: V, keys: OuterKeys<V>, _: *mut Scratch) -> Self {
         let mut this = Self { tweaks: [first; REGISTERS], closing: [first; REGISTERS], keys };
@@ -102,11 +117,9 @@ impl<V: Vector> Masks<V> for Abreast<V> {
 }
 
 /// For AES-NI with AVX2, which has too few registers for eight blocks and their tweaks, but can
-/// double two tweaks at once. Those of blocks `i` and `i + 4` are made as a pair, with the last
-/// round key added, and wait in memory.
+/// double two tweaks at once. So the two halves of a unit are ciphered side by side. Their
+/// tweaks are made in pairs, with the last round key added, and wait in memory.
 pub(super) struct Paired {
-    /// The first tweak of the group last prepared.
-    first: __m128i,
     pair: __m256i,
     /// For [`double`]. They also undo its effect on the key that is mixed into the pair.
     carries: [__m256i; 2],
@@ -127,13 +140,19 @@ unsafe fn double(pair: __m256i, carries: [__m256i; 2]) -> __m256i {
 }
 
 impl Masks<__m128i> for Paired {
+    const SEEDS_EACH_UNIT: bool = true;
+
+    #[inline(always)]
+    fn place(group: usize, register: usize) -> usize {
+        register / PAIRS * (UNIT / 2) + (group * PAIRS + register % PAIRS) * BLOCK_SIZE
+    }
+
     #[inline(always)]
     unsafe fn new(first: __m128i, keys: OuterKeys<__m128i>, scratch: *mut Scratch) -> Self {
         let carry = __m256i::splat(_mm_set_epi64x(1, POLYNOMIAL));
         let last_key = keys.last.cast::<__m256i>();
         let drift = double(*last_key, [_mm256_setzero_si256(), carry]).xor(*last_key);
         let mut this = Self {
-            first,
             pair: carry,
             carries: [drift.pinned(), drift.xor(carry).pinned()],
             both_keys: (*keys.first).xor(*keys.last),
@@ -153,16 +172,12 @@ impl Masks<__m128i> for Paired {
 
     #[inline(always)]
     unsafe fn prepare(&mut self, register: usize, next_seed: Option<__m128i>) {
-        self.pair = match register {
-            0 => {
-                self.first = match next_seed {
-                    Some(seed) => seed,
-                    None => self.first.next_group(),
-                };
-                _mm256_set_m128i(self.first.times_rising_powers(4), self.first).xor(*self.last_key)
+        self.pair = match next_seed {
+            _ if register % 2 == 1 => return,
+            Some(seed) if register == 0 => {
+                _mm256_setr_m128i(seed, seed.next_group().next_group()).xor(*self.last_key)
             }
-            2 | 4 | 6 => double(self.pair, self.carries),
-            _ => return,
+            _ => double(self.pair, self.carries),
         }
         .pinned();
         self.next_group.add(register / 2).write(self.pair);
@@ -170,11 +185,13 @@ impl Masks<__m128i> for Paired {
 
     #[inline(always)]
     unsafe fn closing(&self, register: usize) -> __m128i {
-        *self.this_group.add(register % 4).cast::<__m128i>().add(register / 4)
+        *self.this_group.add(register % PAIRS).cast::<__m128i>().add(register / PAIRS)
     }
 
     #[inline(always)]
     unsafe fn advance(&mut self, _: Option<__m128i>) {
         std::mem::swap(&mut self.this_group, &mut self.next_group);
+        // Otherwise the compiler tries to keep them in registers after all, and spills.
+        std::arch::asm!("/* {} */", inout(reg) self.next_group, options(nostack, preserves_flags));
     }
 }

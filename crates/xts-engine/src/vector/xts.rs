@@ -3,10 +3,10 @@
 //! Block `j` of a sector is masked before and after AES with the tweak `T * x^j` in GF(2^128),
 //! where `T`, the sector's *seed*, is its number encrypted under the tweak key.
 //!
-//! The loop works on a *group* of eight registers, which is enough to hide the latency of an AES
-//! round. A group is 128, 256 or 512 bytes, so it never straddles a sector. To keep the AES units
-//! busy, seeds are encrypted one register at a time, at least a sector before they are needed, and
-//! the next group's [`Masks`] are made between this group's rounds.
+//! The loop takes a *unit* of 512 bytes at a time, which never straddles a sector. A unit is one,
+//! two or four *groups* of eight registers, enough to hide the latency of an AES round. To keep
+//! the AES circuits busy, seeds are encrypted one register at a time, at least a sector before they
+//! are needed, and the next group's [`Masks`] are made between this group's rounds.
 
 use std::arch::x86_64::{__m128i, _MM_HINT_T0, _mm_prefetch, _mm_setzero_si128};
 use std::mem::MaybeUninit;
@@ -16,6 +16,7 @@ use super::schedule::{RoundKeys, Schedule};
 use crate::{BLOCK_SIZE, MIN_SECTOR};
 
 pub(super) const REGISTERS: usize = 8;
+pub(super) const UNIT: usize = MIN_SECTOR;
 const CACHE_LINE: usize = 64;
 const PREFETCH_DISTANCE: usize = 4096;
 
@@ -75,8 +76,8 @@ pub(super) unsafe fn cipher<V: Vector, M: Masks<V>, const ROUNDS: usize, const E
     if len == 0 {
         return;
     }
-    let group = REGISTERS * V::LANES * BLOCK_SIZE;
-    // SAFETY: groups tile the range exactly, and `slot` keeps every seed inside `seeds`.
+    let groups = UNIT / (REGISTERS * V::LANES * BLOCK_SIZE);
+    // SAFETY: units tile the range exactly, and `slot` keeps every seed inside `seeds`.
     unsafe {
         let keys =
             if ENCRYPT { &raw const (*schedule).encrypt } else { &raw const (*schedule).decrypt };
@@ -92,7 +93,7 @@ pub(super) unsafe fn cipher<V: Vector, M: Masks<V>, const ROUNDS: usize, const E
         let reaches = |sector: usize| sector * sector_size < skip + len;
 
         encrypt_seeds::<V, ROUNDS>(schedule, first_number, step).store(slot(0).cast());
-        // These are free while the first seed is on its way. Later ones for the target do not pay.
+        // These are free while the first seed is on its way.
         for start in (0..len.min(PREFETCH_DISTANCE)).step_by(MIN_SECTOR) {
             prefetch(source.add(start), MIN_SECTOR);
             if source != target {
@@ -100,52 +101,64 @@ pub(super) unsafe fn cipher<V: Vector, M: Masks<V>, const ROUNDS: usize, const E
             }
         }
 
-        let mut seed = V::splat(*slot(0));
-        for _ in 0..skip / group {
-            seed = seed.next_group();
-        }
+        let mut seed = skip_groups(V::splat(*slot(0)), skip / UNIT * groups);
         let outer = |round: usize| (&raw const (*keys)[round]).cast();
         let mut scratch = MaybeUninit::<Scratch>::uninit();
         let mut masks =
             M::new(seed, OuterKeys { first: outer(0), last: outer(ROUNDS) }, scratch.as_mut_ptr());
 
-        let (mut sector, mut done, mut sector_end) = (0, 0, sector_size - skip);
+        let (mut sector, mut done) = (0, 0);
         loop {
             let ahead = sector + V::LANES;
             if sector % V::LANES == 0 && reaches(ahead) {
                 let number = first_number + ahead as u64 * step;
                 encrypt_seeds::<V, ROUNDS>(schedule, number, step).store(slot(ahead).cast());
             }
-            let lead = if sector_end + PREFETCH_DISTANCE <= len { PREFETCH_DISTANCE } else { 0 };
-            let last_group = sector_end.min(len) - group;
-            while done < last_group {
-                cipher_group::<V, M, ROUNDS, ENCRYPT>(
-                    keys,
-                    &mut masks,
-                    None,
-                    source.add(done),
-                    target.add(done),
-                    lead,
-                );
-                done += group;
-            }
             sector += 1;
-            let seed = Some(V::splat(*slot(sector)));
-            cipher_group::<V, M, ROUNDS, ENCRYPT>(
-                keys,
-                &mut masks,
-                seed,
-                source.add(done),
-                target.add(done),
-                lead,
-            );
-            done += group;
-            if done == len {
-                return;
+            loop {
+                let unit = Unit {
+                    keys,
+                    source: source.add(done),
+                    target: target.add(done),
+                    lead: if done + UNIT + PREFETCH_DISTANCE <= len {
+                        PREFETCH_DISTANCE
+                    } else {
+                        0
+                    },
+                };
+                done += UNIT;
+                each_register!(group => if group + 1 < groups {
+                    unit.cipher_group::<V, M, ROUNDS, ENCRYPT>(group, &mut masks, None)
+                }; 0 1 2);
+                let sector_ends = (skip + done) & (sector_size - 1) == 0;
+                if sector_ends || M::SEEDS_EACH_UNIT {
+                    seed = if sector_ends {
+                        V::splat(*slot(sector))
+                    } else {
+                        skip_groups(seed, groups)
+                    };
+                    unit.cipher_group::<V, M, ROUNDS, ENCRYPT>(groups - 1, &mut masks, Some(seed));
+                } else {
+                    unit.cipher_group::<V, M, ROUNDS, ENCRYPT>(groups - 1, &mut masks, None);
+                }
+                if done == len {
+                    return;
+                }
+                if sector_ends {
+                    break;
+                }
             }
-            sector_end += sector_size;
         }
     }
+}
+
+#[inline(always)]
+unsafe fn skip_groups<V: Vector>(mut tweak: V, groups: usize) -> V {
+    for _ in 0..groups {
+        // SAFETY: the caller vouches for the CPU.
+        tweak = unsafe { tweak.next_group() };
+    }
+    tweak
 }
 
 #[inline(always)]
@@ -171,41 +184,54 @@ unsafe fn encrypt_seeds<V: Vector, const ROUNDS: usize>(
     }
 }
 
-/// Moves `masks` on to the next group, which starts a sector if there is a `next_seed`.
-/// Prefetches the source `lead` bytes on, a line at a time: in a burst it slows cold data down.
-#[inline(always)]
-unsafe fn cipher_group<V: Vector, M: Masks<V>, const ROUNDS: usize, const ENCRYPT: bool>(
+struct Unit {
     keys: *const RoundKeys,
-    masks: &mut M,
-    next_seed: Option<V>,
     source: *const u8,
     target: *mut u8,
+    /// How far ahead to prefetch. That is done a line at a time: a burst slows cold data down.
     lead: usize,
-) {
-    let width = V::LANES * BLOCK_SIZE;
-    // SAFETY: the caller vouches for the CPU, for one group of memory and for `ROUNDS + 1` keys.
-    unsafe {
-        let mut states = [V::splat(_mm_setzero_si128()); REGISTERS];
-        each_register!(register => {
-            states[register] = masks.opening(register).xor(V::load(source.add(register * width)))
-        });
-        each_register!(step => {
-            let key = round_key::<V>(keys, 1 + step);
-            each_register!(register => states[register] = states[register].round::<ENCRYPT>(key));
-            if (step * width).is_multiple_of(CACHE_LINE) {
-                prefetch(source.add(lead + step * width), CACHE_LINE);
+}
+
+impl Unit {
+    /// Moves `masks` on to the next group, whose first tweak is `next_seed` if there is one.
+    #[inline(always)]
+    unsafe fn cipher_group<V: Vector, M: Masks<V>, const ROUNDS: usize, const ENCRYPT: bool>(
+        &self,
+        group: usize,
+        masks: &mut M,
+        next_seed: Option<V>,
+    ) {
+        let Self { keys, source, target, lead } = *self;
+        let place = |register| M::place(group, register);
+        // SAFETY: the caller vouches for the CPU, for the unit's memory and for `ROUNDS + 1` keys.
+        unsafe {
+            let mut states = [V::splat(_mm_setzero_si128()); REGISTERS];
+            each_register!(register => {
+                states[register] = masks.opening(register).xor(V::load(source.add(place(register))))
+            });
+            each_register!(step => {
+                let key = round_key::<V>(keys, 1 + step);
+                each_register!(register => states[register] = states[register].round::<ENCRYPT>(key));
+                if place(step).is_multiple_of(CACHE_LINE) {
+                    prefetch(source.add(lead + place(step)), CACHE_LINE);
+                    // One lane is slow enough for the CPU's own prefetcher to keep up.
+                    if V::LANES > 1 {
+                        prefetch(target.add(lead / 4 + place(step)), CACHE_LINE);
+                    }
+                }
+                states[REGISTERS - 1] = states[REGISTERS - 1].pinned();
+                masks.prepare(step, next_seed);
+            });
+            for round in 1 + REGISTERS..ROUNDS {
+                let key = round_key::<V>(keys, round);
+                each_register!(register => states[register] = states[register].round::<ENCRYPT>(key));
             }
-            states[REGISTERS - 1] = states[REGISTERS - 1].pinned();
-            masks.prepare(step, next_seed);
-        });
-        for round in 1 + REGISTERS..ROUNDS {
-            let key = round_key::<V>(keys, round);
-            each_register!(register => states[register] = states[register].round::<ENCRYPT>(key));
+            each_register!(register => {
+                let last = states[register].last_round::<ENCRYPT>(masks.closing(register));
+                last.store(target.add(place(register)))
+            });
+            masks.advance(next_seed);
         }
-        each_register!(register => {
-            states[register].last_round::<ENCRYPT>(masks.closing(register)).store(target.add(register * width))
-        });
-        masks.advance(next_seed);
     }
 }
 
