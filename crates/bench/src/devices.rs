@@ -28,7 +28,7 @@ pub struct Options {
     /// How much of the device to use
     #[arg(long, value_name = "MIB", default_value_t = 1024, value_parser = clap::value_parser!(u64).range(16..1 << 30))]
     size: u64,
-    /// How long each turn lasts
+    /// How long each turn lasts. At the lowest rates, CPU per request needs about 60
     #[arg(long, default_value_t = 3.0)]
     seconds: f64,
     /// The clock counts instructions, as in `scripts/guest --counting`; label the results so

@@ -55,6 +55,11 @@ pub const WORKLOADS: [Workload; 10] = [
 const COMMON: &str = "[global] filename=${DEVICE} size=${SIZE} direct=1 bs=4K ioengine=psync time_based norandommap \
     group_reporting unified_rw_reporting=1 lat_percentiles=1 percentile_list=50:99:99.9";
 
+/// Seconds that are not measured, so that no side is still adapted to the workload before.
+const WARM_UP: f64 = 0.1;
+/// The kernel reports CPU time in steps of 10 ms, so fewer seconds than this are only noise.
+const LEAST_CPU: f64 = 0.05;
+
 pub struct Fio<'a> {
     pub folder: &'a Path,
     pub size: u64,
@@ -98,8 +103,12 @@ impl Fio<'_> {
         device: &Path,
         overhead: f64,
     ) -> Result<Vec<f64>> {
-        let job = format!("runtime={:.0}ms [measured] {}", self.seconds * 1e3, workload.options);
+        let (warm_up, runtime) = (WARM_UP * 1e3, self.seconds * 1e3);
+        let job =
+            format!("ramp_time={warm_up}ms runtime={runtime:.0}ms [measured] {}", workload.options);
         let (output, cpu) = self.execute(label, &job, device)?;
+        let cpu = (cpu - overhead) * self.seconds / (self.seconds + WARM_UP);
+        let cpu = if cpu < LEAST_CPU { f64::NAN } else { cpu };
         let measured = &output["jobs"][0]["mixed"];
         let number = |value: &Value| value.as_f64().context("fio's output lacks a figure");
         let latency = |percentile: &str| {
@@ -111,7 +120,7 @@ impl Fio<'_> {
             latency("50.000000")?,
             latency("99.000000")?,
             latency("99.900000")?,
-            (cpu - overhead).max(0.0) * 1e6 / number(&measured["total_ios"])?,
+            cpu * 1e6 / number(&measured["total_ios"])?,
         ])
     }
 }

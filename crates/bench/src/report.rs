@@ -148,7 +148,10 @@ impl Report {
         for (subject, fact) in &self.facts {
             writeln!(text, "  {subject}: {fact}")?;
         }
-        let number = |value: f64| format!("{value:>15.*}", if value < 1000.0 { 2 } else { 0 });
+        let number = |value: f64| match value.is_nan() {
+            true => format!("{:>15}", "-"),
+            false => format!("{value:>15.*}", if value < 1000.0 { 2 } else { 0 }),
+        };
         let width = self.cases.iter().map(|case| case.name.len()).max().unwrap_or(0).max(30);
         if let [metric] = &self.metrics[..] {
             let mut columns: Vec<&str> = Vec::new();
@@ -162,9 +165,9 @@ impl Report {
             )?;
             for case in &self.cases {
                 let find = |name: &&str| case.sides.iter().find(|side| side.name == *name);
-                let cells = columns.iter().map(|name| {
-                    find(name).map_or(format!("{:>15}", "-"), |side| number(self.value(side, 0)))
-                });
+                let cells = columns
+                    .iter()
+                    .map(|name| number(find(name).map_or(f64::NAN, |side| self.value(side, 0))));
                 writeln!(
                     text,
                     "{:width$}{}  {}",
