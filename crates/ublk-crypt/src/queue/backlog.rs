@@ -58,12 +58,6 @@ impl Backlog {
         self.pieces_at_store -= 1;
         self.bytes_at_store -= len;
     }
-
-    /// How much to cipher in one go: a single piece if the store is idle. While it is busy, longer
-    /// stints delay nothing, and save system calls and notifications.
-    fn stint(&self) -> usize {
-        (self.bytes_at_store / 2).clamp(1, LONGEST_STINT)
-    }
 }
 
 impl Queue<'_> {
@@ -98,8 +92,15 @@ impl Queue<'_> {
         self.decrypt_stint() || started
     }
 
+    /// How much to cipher in one go. While the store is busy and nothing has come back from it,
+    /// more than one piece delays nobody, and saves system calls and notifications.
+    fn stint(&mut self) -> usize {
+        let busy_with = if self.ring.has_completions() { 0 } else { self.backlog.bytes_at_store };
+        (busy_with / 2).clamp(1, LONGEST_STINT)
+    }
+
     fn start_stint(&mut self) -> bool {
-        let (stint, mut ciphered, mut started) = (self.backlog.stint(), 0, false);
+        let (stint, mut ciphered, mut started) = (self.stint(), 0, false);
         while ciphered < stint
             && let Some(&tag) = self.backlog.unstarted.front()
         {
@@ -115,7 +116,7 @@ impl Queue<'_> {
     }
 
     fn decrypt_stint(&mut self) -> bool {
-        let (stint, mut ciphered) = (self.backlog.stint(), 0);
+        let (stint, mut ciphered) = (self.stint(), 0);
         while ciphered < stint
             && let Some(buffer) = self.backlog.undecrypted.pop_front()
         {

@@ -102,6 +102,10 @@ impl Ring {
         self.ring.completion().next()
     }
 
+    pub fn has_completions(&mut self) -> bool {
+        !self.ring.completion().is_empty()
+    }
+
     /// Whether entering the kernel would submit or complete anything.
     #[inline(always)]
     pub fn needs_entering(&mut self) -> bool {
