@@ -57,8 +57,9 @@ fn concurrent_writes_inside_one_sector_all_survive() {
 #[test]
 fn shorter_requests_pass_one_that_outgrows_the_buffers() {
     const SIZE: usize = 96 << 20;
-    let places = [(1 << 20, SIZE - (1 << 20)), (4096, (1 << 20) - 4096), (0, 4096)];
-    for lab in [Lab::in_memory(), Lab::on_disk()] {
+    const SHORT: usize = 32 << 10;
+    let places = [(1 << 20, SIZE - (1 << 20)), (SHORT, (1 << 20) - SHORT), (0, SHORT)];
+    for (lab, keeps_order) in [(Lab::in_memory(), true), (Lab::on_disk(), false)] {
         serve(&lab, "96M", "");
         let mut client = Client::connect(&lab.path("socket"), SIZE, false, false).unwrap();
         let data = noise(1, SIZE);
@@ -71,10 +72,8 @@ fn shorter_requests_pass_one_that_outgrows_the_buffers() {
             while ended.len() < places.len() {
                 client.wait(&mut ended).unwrap();
             }
-            assert!(
-                ended.iter().all(|&(_, succeeded)| succeeded) && ended[2].0 == places[0].0,
-                "{ended:?}"
-            );
+            assert!(ended.iter().all(|&(_, succeeded)| succeeded));
+            assert!(ended[2].0 == places[0].0 && (ended[0].0 == 0 || !keeps_order), "{ended:?}");
             assert!(client.memory() == data);
             client.memory().fill(0);
         }

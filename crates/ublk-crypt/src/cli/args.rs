@@ -218,8 +218,7 @@ pub struct TuningArgs {
     /// Run the queue threads on these CPUs, such as 0-3,8
     #[arg(long, value_name = "LIST")]
     pub cpus: Option<Cpus>,
-    /// vhost-user: spin this long for the next request, or for each one at the disk (up to 16); 0
-    /// never spins [default: 50]
+    /// vhost-user: spin for at most this long per request; 0 never spins [default: 50]
     #[arg(long, value_name = "MICROSECONDS", value_parser = value_parser!(u32).range(..=100_000))]
     pub poll: Option<u32>,
     /// ublk: use real-time priority while requests come one at a time [default: true]

@@ -12,12 +12,20 @@ pub const LONG: u64 = 64 << 10;
 const TURN: u64 = 2 << 20;
 const LONGEST_STINT: usize = 512 << 10;
 
+/// Reads and writes on the backing store.
+#[derive(Clone, Copy, Default)]
+pub struct Transfers {
+    pub under_way: u32,
+    /// Wraps around.
+    pub ended: u32,
+}
+
 pub(super) struct Backlog {
     /// Requests with pieces still to start.
     unstarted: VecDeque<Tag>,
     /// Long pieces that have been read.
     undecrypted: VecDeque<u16>,
-    pieces_at_store: u32,
+    transfers: Transfers,
     bytes_at_store: usize,
 }
 
@@ -26,7 +34,7 @@ impl Backlog {
         Self {
             unstarted: VecDeque::with_capacity(depth),
             undecrypted: VecDeque::with_capacity(buffers),
-            pieces_at_store: 0,
+            transfers: Transfers::default(),
             bytes_at_store: 0,
         }
     }
@@ -49,30 +57,29 @@ impl Backlog {
 
     #[inline]
     pub fn sent_to_store(&mut self, len: usize) {
-        self.pieces_at_store += 1;
+        self.transfers.under_way += 1;
         self.bytes_at_store += len;
     }
 
     #[inline]
     pub fn back_from_store(&mut self, len: usize) {
-        self.pieces_at_store -= 1;
+        self.transfers.under_way -= 1;
+        self.transfers.ended = self.transfers.ended.wrapping_add(1);
         self.bytes_at_store -= len;
     }
 }
 
 impl Queue<'_> {
-    /// How many reads and writes the backing store has yet to complete.
     #[inline]
-    pub fn pieces_at_store(&self) -> u32 {
-        self.backlog.pieces_at_store
+    pub fn transfers(&self) -> Transfers {
+        self.backlog.transfers
     }
 
-    /// A short request overtakes the backlog, unless it would take a buffer from it.
+    /// A short request overtakes the backlog, unless it would take the last buffer from it.
     #[inline]
     pub(super) fn start_transfer(&mut self, tag: Tag, len: u64) {
         if len < LONG
-            && (self.backlog.unstarted.is_empty() || self.buffers.has_spare(len))
-            && let Some(buffer) = self.buffers.take(tag, len)
+            && let Some(buffer) = self.buffers.take(tag, len, 1)
         {
             return self.start_piece(tag, buffer);
         }
@@ -105,7 +112,7 @@ impl Queue<'_> {
             && let Some(&tag) = self.backlog.unstarted.front()
         {
             let job = &self.jobs[usize::from(tag)];
-            let Some(buffer) = self.buffers.take(tag, job.uncut) else { break };
+            let Some(buffer) = self.buffers.take(tag, job.uncut, 0) else { break };
             let ciphers = job.request.op != Op::Read || self.config.access == Access::Inline;
             self.backlog.unstarted.pop_front();
             self.start_piece(tag, buffer);

@@ -80,20 +80,15 @@ impl Buffers {
         self.slots[usize::from(index)]
     }
 
-    /// Whether a request of this size can have a buffer that no larger one could use.
+    /// A buffer for the next piece of a request that has `wanted` bytes to go, unless that would
+    /// leave the pool with fewer than `reserve` large ones.
     #[inline]
-    pub fn has_spare(&self, wanted: u64) -> bool {
-        self.per_tag || wanted <= SMALL as u64 && !self.free_small.is_empty()
-    }
-
-    /// A buffer for the next piece of a request that has `wanted` bytes to go.
-    #[inline]
-    pub fn take(&mut self, tag: Tag, wanted: u64) -> Option<u16> {
-        match self.has_spare(wanted) {
-            true if self.per_tag => Some(tag),
-            true => self.free_small.pop(),
-            false => self.free_large.pop(),
+    pub fn take(&mut self, tag: Tag, wanted: u64, reserve: usize) -> Option<u16> {
+        if self.per_tag {
+            return Some(tag);
         }
+        let small = if wanted <= SMALL as u64 { self.free_small.pop() } else { None };
+        small.or_else(|| (self.free_large.len() > reserve).then(|| self.free_large.pop())?)
     }
 
     #[inline]

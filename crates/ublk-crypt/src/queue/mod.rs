@@ -23,7 +23,7 @@ use std::time::Instant;
 use io_uring::{cqueue, opcode, squeue, types};
 use nix::errno::Errno;
 
-pub use backlog::LONG;
+pub use backlog::{LONG, Transfers};
 pub use buffers::Layout;
 pub use request::{Op, Outcome, Request, SECTOR, Tag};
 pub use ring::explain_setup;

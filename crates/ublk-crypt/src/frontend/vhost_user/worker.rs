@@ -133,7 +133,7 @@ impl Worker<'_, '_> {
             if self.step(true) {
                 poller.found_work();
             } else if !self.rings.is_empty()
-                && poller.should_spin(self.queue.pieces_at_store(), Instant::now)
+                && poller.should_spin(self.queue.transfers(), Instant::now)
             {
                 self.spin();
             } else if !self.bell_rang {
