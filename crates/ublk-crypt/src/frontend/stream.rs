@@ -36,7 +36,7 @@ impl<'a> Pipeline<'a> {
         let request = Request { op, sector: offset / SECTOR, len, durable: false };
         self.chunks[usize::from(tag)] = Some((request, None));
         self.queue.submit(tag, request);
-        self.queue.work();
+        while self.queue.work() {}
         self.queue.poll();
     }
 

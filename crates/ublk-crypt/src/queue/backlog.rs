@@ -11,6 +11,8 @@ pub const LONG: u64 = 64 << 10;
 /// A request keeps its turn for this much, so that the store sees long runs.
 const TURN: u64 = 2 << 20;
 const LONGEST_STINT: usize = 512 << 10;
+/// Completions go before a stint, but a flood of short requests must not starve long ones.
+const MOST_DEFERRALS: u8 = 16;
 
 /// Reads and writes on the backing store.
 #[derive(Clone, Copy, Default)]
@@ -27,6 +29,7 @@ pub(super) struct Backlog {
     undecrypted: VecDeque<u16>,
     transfers: Transfers,
     bytes_at_store: usize,
+    deferrals: u8,
 }
 
 impl Backlog {
@@ -36,6 +39,7 @@ impl Backlog {
             undecrypted: VecDeque::with_capacity(buffers),
             transfers: Transfers::default(),
             bytes_at_store: 0,
+            deferrals: 0,
         }
     }
 
@@ -94,6 +98,11 @@ impl Queue<'_> {
             return false;
         }
         self.poll();
+        if self.ring.has_completions() && self.backlog.deferrals < MOST_DEFERRALS {
+            self.backlog.deferrals += 1;
+            return true;
+        }
+        self.backlog.deferrals = 0;
         let started = self.start_stint();
         self.poll();
         self.decrypt_stint() || started
