@@ -108,11 +108,15 @@ impl Queue<'_> {
         self.decrypt_stint() || started
     }
 
-    /// How much to cipher in one go. While the store is busy and nothing has come back from it,
-    /// more than one piece delays nobody, and saves system calls and notifications.
+    /// How much to cipher in one go. More than one piece saves system calls and notifications, and
+    /// leaves nobody idle while the store, or for tmpfs this thread, has as much again to do.
     fn stint(&mut self) -> usize {
-        let busy_with = if self.ring.has_completions() { 0 } else { self.backlog.bytes_at_store };
-        (busy_with / 2).clamp(1, LONGEST_STINT)
+        let spare = match self.config.access {
+            _ if self.ring.has_completions() => 0,
+            Access::Inline => self.backlog.unstarted.len() * LONG as usize,
+            _ => self.backlog.bytes_at_store / 2,
+        };
+        spare.clamp(1, LONGEST_STINT)
     }
 
     fn start_stint(&mut self) -> bool {
