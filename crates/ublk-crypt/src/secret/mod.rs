@@ -138,8 +138,8 @@ impl<T> Drop for Locked<T> {
     }
 }
 
-/// Runs `work` with the stack below it locked, and wipes that stack afterwards. Compilers and
-/// libraries copy keys there as they please.
+/// Runs `work` with the stack below it locked and left out of core dumps, and wipes that stack
+/// afterwards. Compilers and libraries copy keys there as they please.
 pub fn on_locked_stack<T>(work: impl FnOnce() -> T) -> io::Result<T> {
     #[inline(never)]
     fn with_area<R>(action: impl FnOnce(*mut u8) -> R) -> R {
@@ -150,7 +150,7 @@ pub fn on_locked_stack<T>(work: impl FnOnce() -> T) -> io::Result<T> {
     fn in_own_frame<R>(work: impl FnOnce() -> R) -> R {
         work()
     }
-    with_area(|area| lock(area, STACK_DEPTH))?;
+    with_area(|area| lock(area, STACK_DEPTH).and_then(|()| keep_from_dumps(area, STACK_DEPTH)))?;
     let result = in_own_frame(work);
     // SAFETY: the area is a live local of `with_area`.
     with_area(|area| unsafe { libc::explicit_bzero(area.cast(), STACK_DEPTH) });
@@ -164,6 +164,15 @@ fn lock(start: *const u8, len: usize) -> io::Result<()> {
     }
     let message = "cannot lock memory for keys; raise the limit to 8 MiB (ulimit -l 8192)";
     Err(io::Error::new(io::ErrorKind::OutOfMemory, message))
+}
+
+fn keep_from_dumps(start: *mut u8, len: usize) -> io::Result<()> {
+    // SAFETY: the advice changes no memory, and a bad range is an error.
+    let result = unsafe {
+        let into_page = start.addr() % libc::sysconf(libc::_SC_PAGESIZE) as usize;
+        libc::madvise(start.wrapping_sub(into_page).cast(), len + into_page, libc::MADV_DONTDUMP)
+    };
+    Ok(nix::errno::Errno::result(result).map(drop)?)
 }
 
 #[cfg(test)]

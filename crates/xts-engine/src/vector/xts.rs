@@ -64,7 +64,7 @@ pub(super) trait Vector: Copy {
 /// # Safety
 ///
 /// The CPU must support `V`, the pointers must be valid, and `offset` and `len` must be multiples
-/// of 512. `schedule` is a raw pointer so that the compiler cannot copy round keys to the stack.
+/// of 512. `schedule` is a raw pointer so that the compiler does not copy it whole to the stack.
 #[inline(always)]
 pub(super) unsafe fn cipher<V: Vector, M: Masks<V>, const ROUNDS: usize, const ENCRYPT: bool>(
     schedule: *const Schedule,
