@@ -45,6 +45,22 @@ fn little_memory() {
     }
 }
 
+/// Linux patches its own code whenever, say, fio makes a ring beside ours.
+#[test]
+fn the_guest_survives_patching_its_kernel() {
+    boot(&["--kernel", "backports"], &["inside_patches_code_that_the_other_cpu_runs"]);
+}
+
+#[test]
+#[ignore = "runs in the guest"]
+fn inside_patches_code_that_the_other_cpu_runs() {
+    lab().run(
+        "taskset -c 1 sh -c 'dd if=/dev/zero bs=1 | dd of=/dev/null bs=1 & sleep 5; kill $!' &
+         taskset -cp 0 $$; switch=/proc/sys/kernel/sched_schedstats
+         while kill -0 $! 2>/dev/null; do echo 1 >$switch; echo 0 >$switch; done",
+    );
+}
+
 /// Runs the ignored tests whose names contain any of `filters` in a new guest.
 fn boot<S: AsRef<OsStr>>(options: &[S], filters: &[&str]) {
     let mut guest = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/guest"));
