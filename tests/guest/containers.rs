@@ -1,9 +1,5 @@
 //! The volume plugin, with real dockerd and Podman.
 
-use std::io::{Read, Write};
-use std::os::unix::net::UnixStream;
-
-use serde_json::{Value, json};
 use testkit::Lab;
 
 use crate::virtual_machine::SHARED;
@@ -19,10 +15,7 @@ fn engines_use_encrypted_volumes_and_a_fresh_guest_opens_one() {
     let host = Lab::on_disk();
     let folder = host.path("").into_os_string();
     boot(&["--systemd".as_ref(), "--share".as_ref(), &*folder], &["containers::inside_engines"]);
-    boot(
-        &["--kernel".as_ref(), "stable".as_ref(), "--share".as_ref(), &*folder],
-        &["containers::inside_protocol"],
-    );
+    boot(&["--kernel".as_ref(), "stable".as_ref(), "--share".as_ref(), &*folder], &["plugin::"]);
 }
 
 #[test]
@@ -171,101 +164,4 @@ fn a_database_outlives_the_plugin_and_the_server(lab: &Lab) {
             docker kill database; rows=$({RUN} -v db:/v tiny sqlite3 /v/db 'select count(*) from t'); [ $rows -ge $(committed) ]; docker rm database"#
         ),
     );
-}
-
-fn call(method: &str, body: Value) -> Result<Value, String> {
-    let connect = || UnixStream::connect("/run/docker/plugins/ublk-crypt.sock").ok();
-    let mut socket = testkit::eventually("the plugin listens", connect);
-    let body = if body.is_null() { String::new() } else { body.to_string() };
-    write!(
-        socket,
-        "POST /VolumeDriver.{method} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}",
-        body.len()
-    )
-    .unwrap();
-    let mut response = String::new();
-    let _ = socket.read_to_string(&mut response);
-    let (head, reply) = response.split_once("\r\n\r\n").ok_or("the plugin hung up")?;
-    let reply: Value = serde_json::from_str(reply).unwrap();
-    if head.contains(" 200 ") { Ok(reply) } else { Err(reply["Err"].as_str().unwrap().to_owned()) }
-}
-
-/// The protocol without an engine, for what engines do only by accident.
-#[test]
-#[ignore = "runs in the guest"]
-fn inside_protocol() {
-    let lab = lab();
-    let folders = "--data-dir volumes --key-dir keys --kdf-memory 1";
-    lab.run(&format!("{SHARED}; mkdir keys allowed; cp key keys/prod; echo other >keys/next; cp $shared/volume.luks allowed/copy; cp allowed/copy forbidden"));
-    let start = || {
-        lab.command(&format!(
-            "exec ublk-crypt volume-plugin {folders} --default-key prod --allow-adopt allowed"
-        ))
-        .spawn()
-        .unwrap()
-    };
-    let mut plugin = start();
-    let create =
-        |name: &str, options: Value| call("Create", json!({ "Name": name, "Opts": options }));
-    let by_id =
-        |method: &str, name: &str, id: &str| call(method, json!({ "Name": name, "ID": id }));
-    let mount = |name: &str, id: &str| {
-        by_id("Mount", name, id).unwrap()["Mountpoint"].as_str().unwrap().to_owned()
-    };
-    let is_open = |name: &str| lab.outcome(&format!("ublk-crypt status volume-{name}")).code == 0;
-
-    assert!(create("../x", json!({})).is_err() && create("x", json!({ "key": "../key" })).is_err());
-    assert!(create("x", json!({ "discard": "true" })).unwrap_err().contains("sparse"));
-    assert!(
-        create("x", json!({ "adopt": lab.path("allowed/../forbidden") }))
-            .unwrap_err()
-            .contains("--allow-adopt")
-    );
-    assert_eq!(lab.run("stat -c %a /run/docker/plugins/ublk-crypt.sock"), "600");
-
-    create("copy", json!({ "adopt": lab.path("allowed/copy") })).unwrap();
-    lab.run(&format!("grep known {}/file", mount("copy", "a")));
-    mount("copy", "a");
-    by_id("Unmount", "copy", "a").unwrap();
-    assert!(is_open("copy") && by_id("Remove", "copy", "").unwrap_err().contains("in use"));
-    by_id("Unmount", "copy", "a").unwrap();
-    assert!(
-        !is_open("copy")
-            && by_id("Remove", "copy", "").is_ok()
-            && lab.path("allowed/copy").exists()
-    );
-
-    // Killed at any point of Create, it leaves a whole volume or none.
-    for tenths in [1, 4, 8, 12, 17, 25] {
-        std::thread::scope(|scope| {
-            call("List", Value::Null).unwrap();
-            scope.spawn(|| create("crash", json!({ "size": "16M" })));
-            std::thread::sleep(std::time::Duration::from_millis(100 * tenths));
-            lab.run(&format!("kill -STOP {0}; pkill -9 -P {0} || true; kill -9 {0}", plugin.id()));
-        });
-        plugin.wait().unwrap();
-        plugin = start();
-        create("crash", json!({ "size": "16M" })).unwrap();
-        lab.run(&format!("touch {}/file", mount("crash", "a")));
-        by_id("Unmount", "crash", "a").and(by_id("Remove", "crash", "")).unwrap();
-        assert_eq!(lab.run("ls -A volumes run"), "run:\n\nvolumes:");
-    }
-
-    create("v", json!({ "size": "16M" })).unwrap();
-    lab.run(&format!("echo kept >{}/file; keyctl link @u @s; printf third | keyctl padd user ublk-crypt:third @u", mount("v", "a")));
-    lab.refuses(&format!("ublk-crypt volume grow v 48M {folders}"), 0, "next mounted");
-    lab.run(&format!(
-        "opens() {{ cryptsetup open --test-passphrase volumes/v/volume.luks -d $1; }}
-         ublk-crypt volume rekey v next {folders}; opens keys/next; fails opens key
-         cp keys/next keys/twin; ublk-crypt volume rekey v twin {folders}; opens keys/next
-         fails ublk-crypt volume rekey v absent {folders}; ublk-crypt volume rekey v third {folders}; fails opens keys/next"
-    ));
-    // Its Unmount never comes.
-    lab.run("touch -d '-1 min' /run/ublk-crypt-plugin/users/v; await test ! -e run/volume-v");
-    lab.run(&format!("cd {}; grep kept file; fallocate -l 30M large", mount("v", "b")));
-    by_id("Unmount", "v", "b").unwrap();
-
-    lab.run("mkdir volumes/n{1..1000}; touch volumes/n{1..1000}/volume.json");
-    assert_eq!(call("List", Value::Null).unwrap()["Volumes"].as_array().unwrap().len(), 1001);
-    plugin.kill().and(plugin.wait()).unwrap();
 }

@@ -9,6 +9,7 @@ mod interop;
 mod launcher;
 mod lifecycle;
 mod memory;
+mod plugin;
 mod recovery;
 mod systemd;
 mod virtual_machine;

@@ -75,6 +75,6 @@ pub fn change(arguments: VolumeArgs) -> Result<Option<String>> {
     let volumes = arguments.folders.volumes(None, Vec::new())?;
     match arguments.change {
         Change::Grow { name, size } => volumes.grow(&name, size),
-        Change::Rekey { name, key } => volumes.rekey(&name, key).map(|()| None),
+        Change::Rekey { name, key } => volumes.rekey(&name, key),
     }
 }

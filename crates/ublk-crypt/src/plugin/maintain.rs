@@ -1,6 +1,7 @@
 //! Growing a volume and changing its key. Each can be repeated after a crash.
 
 use std::fs::File;
+use std::path::Path;
 
 use super::catalog::Metadata;
 use super::mount_table::MountTable;
@@ -49,13 +50,16 @@ impl Volumes {
         }
     }
 
-    /// At every moment, the key that the volume's settings name opens it.
-    pub fn rekey(&self, name: &Label, new: Label) -> Result<()> {
+    /// At every moment, the key that the volume's settings name opens it. Returns a note if an
+    /// earlier key had to be left in place.
+    pub fn rekey(&self, name: &Label, new: Label) -> Result<Option<String>> {
         let _lock = self.lock(name)?;
         let mut metadata = self.load(name)?;
         let image = locate(&self.image(name, &metadata));
-        // Left by an interrupted run. If that key is gone for good, it must not block this one.
-        self.remove_retired_key(name, &mut metadata).unwrap_or_else(crate::daemon::log);
+        // An interrupted run leaves a retired key. It may be wanted back, or be gone for good.
+        metadata.retired_key.take_if(|retired| *retired == new);
+        let gone = metadata.retired_key.take_if(|retired| self.key_file(retired).is_err());
+        self.remove_retired_key(name, &mut metadata)?;
         if self.slots_of(&header::read(&image)?, &new)?.is_empty() {
             let keys = (self.key_file(&metadata.options.key)?, self.key_file(&new)?);
             tools::run_making_keyslot(
@@ -70,24 +74,33 @@ impl Volumes {
         }
         metadata.retired_key = Some(std::mem::replace(&mut metadata.options.key, new));
         metadata.save(&self.folder(name))?;
-        self.remove_retired_key(name, &mut metadata)
+        self.remove_retired_key(name, &mut metadata)?;
+        Ok(gone.map(|old| {
+            format!(
+                "{}, but is not available; use cryptsetup luksKillSlot",
+                still_opens(name, &old)
+            )
+        }))
     }
 
     fn remove_retired_key(&self, name: &Label, metadata: &mut Metadata) -> Result<()> {
         let Some(retired) = metadata.retired_key.take() else { return Ok(()) };
         let image = locate(&self.image(name, metadata));
-        let header = header::read(&image)?;
-        // Two names may stand for the same bytes.
-        let kept = self.slots_of(&header, &metadata.options.key)?;
-        let old = self.slots_of(&header, &retired).context(
-            "the new key is in use, but the old key's keyslot could not be found to remove it",
-        )?;
-        for slot in old.iter().filter(|slot| !kept.contains(slot)) {
-            // cryptsetup checks once more that this key opens a slot that remains.
-            let key = self.key_file(&metadata.options.key)?;
-            tools::run(tools::cryptsetup("luksKillSlot", &image, &key).arg(slot.to_string()))?;
-        }
+        self.remove_key(&image, &retired, &metadata.options.key)
+            .context(still_opens(name, &retired))?;
         metadata.save(&self.folder(name))
+    }
+
+    fn remove_key(&self, image: &Path, old: &Label, current: &Label) -> Result<()> {
+        let header = header::read(image)?;
+        // Two names may stand for the same bytes.
+        let kept = self.slots_of(&header, current)?;
+        for slot in self.slots_of(&header, old)?.iter().filter(|slot| !kept.contains(slot)) {
+            // cryptsetup checks once more that this key opens a slot that remains.
+            let key = self.key_file(current)?;
+            tools::run(tools::cryptsetup("luksKillSlot", image, &key).arg(slot.to_string()))?;
+        }
+        Ok(())
     }
 
     fn slots_of(&self, header: &Header, key: &Label) -> Result<Vec<u32>> {
@@ -99,4 +112,8 @@ impl Volumes {
         }
         Ok(opened)
     }
+}
+
+fn still_opens(name: &Label, old: &Label) -> String {
+    format!("{name} has a new key, and the old key {old} may still open it")
 }
