@@ -167,9 +167,9 @@ fn lock(start: *const u8, len: usize) -> io::Result<()> {
 }
 
 fn keep_from_dumps(start: *mut u8, len: usize) -> io::Result<()> {
+    let into_page = start.addr() % crate::sys::page_size();
     // SAFETY: the advice changes no memory, and a bad range is an error.
     let result = unsafe {
-        let into_page = start.addr() % libc::sysconf(libc::_SC_PAGESIZE) as usize;
         libc::madvise(start.wrapping_sub(into_page).cast(), len + into_page, libc::MADV_DONTDUMP)
     };
     Ok(nix::errno::Errno::result(result).map(drop)?)

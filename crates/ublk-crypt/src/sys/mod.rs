@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::unistd::{SysconfVar, sysconf};
 use serde::{Deserialize, Serialize};
 
 pub use descriptor::{Fd, receive_exact, send_all, with_descriptors};
@@ -40,6 +41,10 @@ impl From<PathBuf> for ExactPath {
     fn from(path: PathBuf) -> Self {
         Self(path.into())
     }
+}
+
+pub fn page_size() -> usize {
+    sysconf(SysconfVar::PAGE_SIZE).ok().flatten().expect("Linux has a page size") as usize
 }
 
 /// Waits until a descriptor is readable or hung up, and returns the index of the first that is.

@@ -12,8 +12,8 @@ use crate::BLOCK_SIZE;
 ///
 /// # Safety
 ///
-/// Every unsafe method needs the CPU features of the implementing type. The keys and the scratch space
-/// must outlive it.
+/// Every unsafe method needs the CPU features of the implementing type. The keys and the scratch
+/// space must outlive it.
 pub(super) trait Masks<V: Vector> {
     /// Whether they need a seed for every unit, and not only for every sector.
     const SEEDS_EACH_UNIT: bool;

@@ -7,7 +7,6 @@ use io_uring::opcode::UringCmd16;
 use libublk_rs_sys::{self as ublk, ublksrv_io_cmd, ublksrv_io_desc};
 use memmap2::{MmapOptions, MmapRaw};
 use nix::errno::Errno;
-use nix::unistd::{SysconfVar, sysconf};
 
 use super::priority::{Advice, PAUSE, Priority};
 use crate::failure::{Context, Result};
@@ -43,7 +42,7 @@ pub fn serve(
     fetching: impl FnOnce(),
 ) -> Result<()> {
     let WorkerConfig { index, depth, may_be_realtime } = config;
-    let page = sysconf(SysconfVar::PAGE_SIZE)?.unwrap_or(4096) as usize;
+    let page = crate::sys::page_size();
     let span = |tags: u32| (tags as usize * size_of::<ublksrv_io_desc>()).next_multiple_of(page);
     let descriptors = MmapOptions::new()
         .offset(u64::from(index) * span(ublk::UBLK_MAX_QUEUE_DEPTH) as u64)

@@ -19,9 +19,9 @@ use crate::queue::{Cursor, Event, LONG, Op, Outcome, Queue, Request, Tag};
 /// Every other token is a kick, numbered so that none is mistaken for one of an earlier wiring.
 const BELL: u32 = 0;
 
-/// Completions are announced after this much work, so that the client refills while we go on.
+/// Completions are announced after this many requests, or a long one's worth of bytes, so that the
+/// client refills while we go on.
 const BATCH_REQUESTS: usize = 8;
-const BATCH_BYTES: u64 = 64 << 10;
 
 /// Looks at the rings between two looks at the clock and the disk.
 const GLANCES: usize = 256;
@@ -205,7 +205,7 @@ impl Worker<'_, '_> {
     #[inline]
     fn take_batch(&mut self, ring: usize, accept_new: bool) -> Result<bool, Broken> {
         let (mut requests, mut bytes) = (0, 0);
-        while requests < BATCH_REQUESTS && bytes < BATCH_BYTES && !self.free_tags.is_empty() {
+        while requests < BATCH_REQUESTS && bytes < LONG && !self.free_tags.is_empty() {
             let head = match self.rings[ring].take_replay() {
                 None if accept_new => self.rings[ring].take_new()?,
                 head => head,
