@@ -207,7 +207,7 @@ fn stats_count_what_the_client_did() {
 }
 
 #[test]
-fn cryptsetup_can_change_keys_but_not_move_data() {
+fn cryptsetup_can_change_keys_and_uuid_but_not_move_data() {
     let lab = Lab::in_memory();
     serve(&lab, "8M", "");
     let mut client = connect(&lab);
@@ -215,7 +215,9 @@ fn cryptsetup_can_change_keys_but_not_move_data() {
     model.during(&mut client, |_| {
         lab.run(
             "printf new >new; timeout 20 cryptsetup luksAddKey $QUICK -d key image new; cryptsetup luksKillSlot -q -d key image 1
-             cryptsetup luksDump image; cryptsetup luksHeaderBackup image --header-backup-file backup",
+             cryptsetup luksDump image; cryptsetup luksHeaderBackup image --header-backup-file backup
+             uuid=$(cat /proc/sys/kernel/random/uuid); cryptsetup luksUUID -q --uuid $uuid image
+             await sh -c \"ublk-crypt status v --json | grep $uuid\"",
         );
         assert_ne!(lab.outcome("timeout 20 cryptsetup reencrypt $QUICK -d key --force-offline-reencrypt image").code, 0);
     });

@@ -2,17 +2,20 @@
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::failure::{Exit, Result};
 use crate::luks::Header;
-use crate::sys::Fd;
 use crate::sys::file::FileId;
+use crate::sys::{Fd, retry_until_ok};
 
 /// Where cryptsetup keeps its locks.
 pub const LOCK_DIRECTORY: &str = "/run/cryptsetup";
+/// Whoever removes a lock file holds it exclusively for a moment, as a re-encryption would.
+const REMOVAL_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ReencryptionGuard {
@@ -30,25 +33,32 @@ impl ReencryptionGuard {
         }
         let path = PathBuf::from(format!("{LOCK_DIRECTORY}/LN_LUKS2-reencryption-{}", header.uuid));
         let _ = DirBuilder::new().mode(0o700).create(LOCK_DIRECTORY);
+        Self::take_at(path)
+    }
+
+    fn take_at(path: PathBuf) -> Result<Option<Self>> {
         loop {
             let Ok(lock) = File::options().append(true).create(true).mode(0o600).open(&path) else {
                 return Ok(None);
             };
             // Shared, because copies of one image have one UUID.
-            match lock.try_lock_shared() {
-                Err(TryLockError::WouldBlock) => {
-                    return Err(Exit::Busy.because(
-                        "cryptsetup is re-encrypting this volume; wait until it is done",
-                    ));
-                }
-                other => other.map_err(std::io::Error::from)?,
-            }
-            // The last holder removes the file, and may just have done so.
-            if FileId::at(&path) == Some(FileId::of(&lock)?) {
+            retry_until_ok(REMOVAL_TIME, || lock.try_lock_shared()).map_err(
+                |error| match error {
+                    TryLockError::WouldBlock => Exit::Busy
+                        .because("cryptsetup is re-encrypting this volume; wait until it is done"),
+                    TryLockError::Error(error) => error.into(),
+                },
+            )?;
+            if is_still_at(&path, &lock) {
                 return Ok(Some(Self { path, lock: Some(Fd::new(lock)) }));
             }
         }
     }
+}
+
+/// The last holder removes the file, and the next makes another.
+fn is_still_at(path: &Path, lock: &File) -> bool {
+    FileId::of(lock).is_ok_and(|id| FileId::at(path) == Some(id))
 }
 
 impl Drop for ReencryptionGuard {
@@ -56,8 +66,37 @@ impl Drop for ReencryptionGuard {
         self.lock = None;
         if let Ok(file) = File::open(&self.path)
             && file.try_lock().is_ok()
+            && is_still_at(&self.path, &file)
         {
             let _ = fs::remove_file(&self.path);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn copies_that_come_and_go_neither_refuse_nor_unguard_each_other() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("lock");
+        let cycle = || {
+            for _ in 0..100_000 {
+                let guard = ReencryptionGuard::take_at(path.clone()).unwrap().unwrap();
+                std::thread::yield_now();
+                assert!(is_still_at(&path, guard.lock.as_ref().unwrap()));
+            }
+        };
+        std::thread::scope(|scope| (0..3).for_each(|_| drop(scope.spawn(cycle))));
+        assert!(!path.exists());
+    }
+
+    #[test]
+    fn a_lasting_lock_is_taken_for_cryptsetups() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        file.as_file().lock().unwrap();
+        let refusal = ReencryptionGuard::take_at(file.path().into()).unwrap_err();
+        assert!(refusal.message.contains("re-encrypting") && file.path().exists());
     }
 }

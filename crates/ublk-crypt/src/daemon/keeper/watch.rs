@@ -14,7 +14,7 @@ use super::Keeper;
 use crate::daemon::{Phase, Record};
 use crate::luks::{self, Header};
 use crate::sys::file::path_of;
-use crate::volume::{Store, header};
+use crate::volume::{ReencryptionGuard, Store, header};
 
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -61,7 +61,7 @@ impl Keeper {
         }
     }
 
-    fn header_trouble(&self) -> Option<&'static str> {
+    fn header_trouble(&mut self) -> Option<&'static str> {
         const REPLACED: &str = "its LUKS header was overwritten, or its volume key was changed";
         // Not the claim's own description, whose flock would be shared with the server.
         let on_store = header_in(File::open(path_of(self.store.file())));
@@ -81,9 +81,23 @@ impl Keeper {
         if !ours.fingerprints.contains(&self.record.fingerprint) {
             return Some(REPLACED);
         }
+        if ours.uuid != self.record.uuid {
+            self.follow_uuid(&ours);
+        }
         // With the guard held, cryptsetup can begin to re-encrypt but cannot move any data.
         (self.guard.is_none() && ours.refusal.is_some())
             .then_some("cryptsetup has begun to re-encrypt it")
+    }
+
+    /// cryptsetup names its lock after the UUID, which `luksUUID` can change at any time.
+    fn follow_uuid(&mut self, header: &Header) {
+        self.guard = match header.refusal {
+            // Too late: data may have moved already.
+            Some(_) => None,
+            None => ReencryptionGuard::take(header).unwrap_or_default(),
+        };
+        self.record.uuid = header.uuid.clone();
+        self.save();
     }
 
     /// A write past a file's end would leave a hole, which later reads would decrypt to noise.
