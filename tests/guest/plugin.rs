@@ -82,11 +82,17 @@ fn mount(name: &str, id: &str) -> String {
 /// then at its second, and so on, for as long as `attempt` says that it was killed.
 fn kill_at_each(system_calls: &[&str], mut attempt: impl FnMut(&str) -> bool) {
     for name in system_calls {
-        let wrapper =
-            |nth| format!("strace -D -o /dev/null -e inject={name}:signal=KILL:when={nth}");
+        let wrapper = |nth| {
+            format!("strace -D -f -b execve -o /dev/null -e inject={name}:signal=KILL:when={nth}")
+        };
         let kills = (1..).take_while(|nth| attempt(&wrapper(*nth))).count();
         assert!(kills > 0, "nothing called {name}");
     }
+}
+
+/// The programs that a killed command started live on.
+fn await_orphans(lab: &Lab) {
+    lab.run("await fails pgrep -f '^(cryptsetup|ublk-crypt open|mkfs.ext4|mount|resize2fs) '");
 }
 
 /// Runs `ublk-crypt volume` on a new copy of the saved volume. Returns whether it was killed.
@@ -95,8 +101,7 @@ fn was_killed(lab: &Lab, wrapper: &str, change: &str) -> bool {
         "rm -r volumes/v; cp -r saved volumes/v; {wrapper} ublk-crypt volume {change} {FOLDERS}"
     ));
     assert!(matches!(outcome.code, 0 | 137), "{outcome:?}");
-    // The programs that it started live on.
-    lab.run("await fails pgrep -f '^(cryptsetup|ublk-crypt open|mount|resize2fs) '");
+    await_orphans(lab);
     outcome.code != 0
 }
 
@@ -157,21 +162,18 @@ fn volumes_are_maintained_in_use_and_locked_when_abandoned() {
 #[ignore = "runs in the guest"]
 fn a_killed_create_leaves_a_whole_volume_or_none() {
     let lab = lab_with_keys();
-    let mut plugin = Plugin::start(&lab, "");
-    for tenths in [1, 4, 8, 12, 17, 25] {
-        std::thread::scope(|scope| {
-            call("List", Value::Null).unwrap();
-            scope.spawn(|| create("crash", json!({ "size": "16M" })));
-            std::thread::sleep(std::time::Duration::from_millis(100 * tenths));
-            lab.run(&format!("kill -STOP {0}; pkill -9 -P {0} || true", plugin.0.id()));
-            drop(plugin);
-        });
-        plugin = Plugin::start(&lab, "");
+    kill_at_each(&["wait4", "rename"], |wrapper| {
+        let doomed = Plugin::start(&lab, wrapper);
+        let killed = create("crash", json!({ "size": "16M" })).is_err();
+        drop(doomed);
+        await_orphans(&lab);
+        let _plugin = Plugin::start(&lab, "");
         create("crash", json!({ "size": "16M" })).unwrap();
         lab.run(&format!("touch {}/file", mount("crash", "a")));
         by_id("Unmount", "crash", "a").and(by_id("Remove", "crash", "")).unwrap();
         assert_eq!(lab.run("ls -A volumes run"), "run:\n\nvolumes:");
-    }
+        killed
+    });
 }
 
 #[test]
@@ -180,7 +182,7 @@ fn a_killed_remove_leaves_a_whole_volume_or_none() {
     let lab = lab_with_saved_volume();
     kill_at_each(&["rename", "unlinkat"], |wrapper| {
         lab.run("rm -rf volumes/v; cp -r saved volumes/v");
-        let doomed = Plugin::start(&lab, &format!("{wrapper} -f"));
+        let doomed = Plugin::start(&lab, wrapper);
         let killed = by_id("Remove", "v", "").is_err();
         drop(doomed);
         let _plugin = Plugin::start(&lab, "");
