@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use super::channel::{VERSION, other_version};
 use super::{Name, Record};
 use crate::failure::{Context, Exit, Failure, Result};
-use crate::sys::file::{ByteLock, FileId, path_of};
+use crate::sys::file::{ByteLock, is_still_at, path_of};
 use crate::sys::{ExactPath, Fd, retry_for};
 use crate::volume::Shared;
 
@@ -167,7 +167,7 @@ impl Entry {
             if !KEEPER_ALIVE.try_take(&lock, true)? {
                 return Err(name_taken(name));
             }
-            if FileId::at(&folder.0.join("lock")) == Some(FileId::of(&lock)?) {
+            if is_still_at(&folder.0.join("lock"), &lock)? {
                 return Ok(Self { folder, lock: Fd::new(lock) });
             }
         }

@@ -1,14 +1,17 @@
 //! Locks and properties of files and block devices.
 
-use std::fs::{self, File, Metadata};
+use std::fs::{self, File, Metadata, TryLockError};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use serde::{Deserialize, Serialize};
+
+use super::retry_for;
 
 /// What a path leads to, whichever name or device node was used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,6 +53,19 @@ impl FileId {
 /// A path that reaches the same file as the descriptor, even after a rename.
 pub fn path_of(descriptor: &impl AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", descriptor.as_raw_fd()).into()
+}
+
+/// A lock file is worth nothing once its last holder has removed it, as the next makes another.
+pub fn is_still_at(path: &Path, lock: &File) -> io::Result<bool> {
+    Ok(FileId::at(path) == Some(FileId::of(lock)?))
+}
+
+/// Takes a shared flock. `None` if an exclusive one is still in the way after `patience`.
+pub fn lock_shared_within(file: &File, patience: Duration) -> Option<io::Result<()>> {
+    retry_for(patience, || match file.try_lock_shared() {
+        Err(TryLockError::WouldBlock) => None,
+        outcome => Some(outcome.map_err(Into::into)),
+    })
 }
 
 /// A lock that belongs to an open file description, and so passes between processes with it.

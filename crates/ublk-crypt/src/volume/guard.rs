@@ -1,16 +1,16 @@
 //! Keeps `cryptsetup reencrypt` from moving data under an open volume, by holding its lock.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::failure::{Exit, Result};
 use crate::luks::Header;
-use crate::sys::file::FileId;
-use crate::sys::{Fd, retry_until_ok};
+use crate::sys::Fd;
+use crate::sys::file::{is_still_at, lock_shared_within};
 
 /// Where cryptsetup keeps its locks.
 pub const LOCK_DIRECTORY: &str = "/run/cryptsetup";
@@ -42,23 +42,14 @@ impl ReencryptionGuard {
                 return Ok(None);
             };
             // Shared, because copies of one image have one UUID.
-            retry_until_ok(REMOVAL_TIME, || lock.try_lock_shared()).map_err(
-                |error| match error {
-                    TryLockError::WouldBlock => Exit::Busy
-                        .because("cryptsetup is re-encrypting this volume; wait until it is done"),
-                    TryLockError::Error(error) => error.into(),
-                },
-            )?;
-            if is_still_at(&path, &lock) {
+            lock_shared_within(&lock, REMOVAL_TIME).ok_or_else(|| {
+                Exit::Busy.because("cryptsetup is re-encrypting this volume; wait until it is done")
+            })??;
+            if is_still_at(&path, &lock)? {
                 return Ok(Some(Self { path, lock: Some(Fd::new(lock)) }));
             }
         }
     }
-}
-
-/// The last holder removes the file, and the next makes another.
-fn is_still_at(path: &Path, lock: &File) -> bool {
-    FileId::of(lock).is_ok_and(|id| FileId::at(path) == Some(id))
 }
 
 impl Drop for ReencryptionGuard {
@@ -66,7 +57,7 @@ impl Drop for ReencryptionGuard {
         self.lock = None;
         if let Ok(file) = File::open(&self.path)
             && file.try_lock().is_ok()
-            && is_still_at(&self.path, &file)
+            && is_still_at(&self.path, &file).unwrap_or(false)
         {
             let _ = fs::remove_file(&self.path);
         }
@@ -85,7 +76,7 @@ mod tests {
             for _ in 0..100_000 {
                 let guard = ReencryptionGuard::take_at(path.clone()).unwrap().unwrap();
                 std::thread::yield_now();
-                assert!(is_still_at(&path, guard.lock.as_ref().unwrap()));
+                assert!(is_still_at(&path, guard.lock.as_ref().unwrap()).unwrap());
             }
         };
         std::thread::scope(|scope| (0..3).for_each(|_| drop(scope.spawn(cycle))));

@@ -1,6 +1,6 @@
 //! Reading a header from disk, in step with cryptsetup's locks.
 
-use std::fs::{File, TryLockError};
+use std::fs::File;
 use std::path::Path;
 use std::time::Duration;
 
@@ -10,8 +10,7 @@ use super::guard::LOCK_DIRECTORY;
 use super::store::open_disk;
 use crate::failure::{Context, Exit, Result};
 use crate::luks::{self, Header, Source};
-use crate::sys::file::FileId;
-use crate::sys::retry_for;
+use crate::sys::file::{FileId, lock_shared_within};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -49,13 +48,10 @@ pub fn while_locked(
             File::open(format!("{LOCK_DIRECTORY}/L_{}:{}", major(device), minor(device))).ok()
         }
     };
-    if let Some(lock) = &lock {
-        retry_for(patience, || {
-            (!matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock))).then_some(())
-        })
-        .ok_or_else(|| {
+    if lock.as_ref().is_some_and(|lock| lock_shared_within(lock, patience).is_none()) {
+        return Err(
             Exit::Busy.because("another program has locked the header; try again when it is done")
-        })?;
+        );
     }
     let header = read(file);
     if let Some(lock) = &lock {
