@@ -237,3 +237,23 @@ fn a_stale_header_inside_a_detached_volume_is_only_data() {
     lab.run("ublk-crypt refresh v");
     assert_eq!(lab.status("v")["state"], "active");
 }
+
+#[test]
+fn a_refresh_that_fails_at_any_step_keeps_the_key() {
+    let lab = Lab::in_memory();
+    serve(&lab, "1M", "");
+    let data = noise(1, 4096);
+    assert!(connect(&lab).write(0, &data));
+    let keeper = lab.pid("v", "keeper");
+    lab.run(r#"cp "$(type -P ublk-crypt)" new"#);
+    // The new program cannot be run, and each limit on descriptors makes another step fail too.
+    for limit in 12..32 {
+        lab.run(&format!(
+            "chmod +x new; kill -STOP {keeper}; prlimit --pid {keeper} --nofile={limit}:
+             ./new refresh v & until grep -qx new /proc/$!/comm; do :; done
+             chmod -x new; kill -CONT {keeper}; sleep 0.05; prlimit --pid {keeper} --nofile=1024:; fails wait $!"
+        ));
+        lab.kill("v", "server");
+        assert!(connect(&lab).read(0, 4096).unwrap() == data, "with {limit} descriptors");
+    }
+}

@@ -9,7 +9,7 @@ use clap::Args;
 use super::passphrase::{from_keyring, open_key_file, unreadable};
 use super::{tell, terminal};
 use crate::failure::{Exit, Result};
-use crate::luks::{self, Header, Keyslot};
+use crate::luks::{self, Header, Keyslot, VolumeKey};
 use crate::secret::{Secret, keyring};
 use crate::volume::LOCK_DIRECTORY;
 
@@ -93,11 +93,10 @@ pub enum Asking {
 
 impl UnlockArgs {
     /// `subject` names the volume in a prompt.
-    pub fn volume_key(&self, header: &Header, subject: &str) -> Result<Secret> {
+    pub fn volume_key(&self, header: &Header, subject: &str) -> Result<VolumeKey> {
         self.check(header)?;
         if let Some(key) = self.given_volume_key(header)? {
-            header.check_volume_key(&key)?;
-            return Ok(key);
+            return Ok(header.check_volume_key(key)?);
         }
         let slots = header.candidates(self.key_slot)?;
         match self.try_tokens(header, &slots) {
@@ -161,7 +160,7 @@ impl UnlockArgs {
         }
     }
 
-    fn try_tokens(&self, header: &Header, slots: &[&Keyslot]) -> Option<Secret> {
+    fn try_tokens(&self, header: &Header, slots: &[&Keyslot]) -> Option<VolumeKey> {
         // A key that the user names goes before any token.
         let named = self.key_file.is_some() || self.key_description.is_some();
         let wanted = |id| self.token_id.map_or(!named || self.token_only, |only| only == id);
@@ -173,7 +172,7 @@ impl UnlockArgs {
         })
     }
 
-    fn try_passphrases(&self, slots: &[&Keyslot], subject: &str) -> Result<Secret> {
+    fn try_passphrases(&self, slots: &[&Keyslot], subject: &str) -> Result<VolumeKey> {
         let most = self.tries.unwrap_or(3);
         let mut tries = 0;
         loop {
@@ -193,7 +192,7 @@ impl UnlockArgs {
         }
     }
 
-    fn unlock(&self, slots: &[&Keyslot], passphrase: &[u8]) -> Result<Secret, luks::Error> {
+    fn unlock(&self, slots: &[&Keyslot], passphrase: &[u8]) -> Result<VolumeKey, luks::Error> {
         let _turn = self.at_boot.then(wait_for_turn).transpose()?;
         let spinner = terminal::spinner();
         luks::unlock(slots, passphrase, |slot| {

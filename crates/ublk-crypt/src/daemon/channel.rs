@@ -65,6 +65,17 @@ impl Channel {
         (&self.0).read_exact(&mut key)?;
         Ok(key)
     }
+
+    /// Reads the key that follows one message, into memory that exists. This needs no new memory or
+    /// descriptor, so it works after the shortage that made an exec fail.
+    pub fn take_back_key(&self, key: &mut [u8]) -> io::Result<()> {
+        for _message_and_key_length in 0..2 {
+            let mut header = [[0; 4]; 2];
+            (&self.0).read_exact(header.as_flattened_mut())?;
+            io::copy(&mut (&self.0).take(u32::from_le_bytes(header[1]).into()), &mut io::sink())?;
+        }
+        (&self.0).read_exact(key)
+    }
 }
 
 pub(super) fn other_version(version: u32) -> String {

@@ -14,8 +14,7 @@ use super::registry::{self, Entry, Found};
 use super::{Name, Phase, Tuning, launch, teardown};
 use crate::failure::{Context, Exit, Result};
 use crate::frontend::ublk::DiskState;
-use crate::luks::Header;
-use crate::secret::Secret;
+use crate::luks::{Header, VolumeKey};
 use crate::sys::process::Process;
 use crate::sys::{Fd, retry_until_ok};
 use crate::volume::{Store, header};
@@ -63,7 +62,7 @@ pub fn refresh(name: &Name, tuning: Tuning) -> Reply {
 pub fn resume(
     name: &Name,
     header: Option<&std::path::Path>,
-    unlock: impl FnOnce(&Header) -> Result<Secret>,
+    unlock: impl FnOnce(&Header) -> Result<VolumeKey>,
 ) -> Reply {
     let record = registry::get(name)?.record;
     if record.phase != Phase::Suspended {
@@ -77,7 +76,9 @@ pub fn resume(
             path.display()
         )));
     }
-    ask(name, &Request::Resume { fingerprint: record.fingerprint }, Some(&unlock(&header)?))
+    let key = unlock(&header)?;
+    let request = Request::Resume { fingerprint: record.fingerprint, checksum: key.checksum() };
+    ask(name, &request, Some(&key))
 }
 
 /// Returns once the data is flushed, the store is free and the processes have ended.

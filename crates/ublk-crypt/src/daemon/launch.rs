@@ -12,7 +12,7 @@ use super::channel::Channel;
 use super::messages::{Handoff, Reply};
 use super::{Name, systemd};
 use crate::failure::{Context, Exit, Failure, Result};
-use crate::secret::Secret;
+use crate::luks::VolumeKey;
 use crate::sys::Fd;
 use crate::sys::process::{Process, close_inherited_on_exec};
 
@@ -45,17 +45,25 @@ fn queue_handoff(handoff: &Handoff, key: &[u8]) -> io::Result<OwnedFd> {
 }
 
 /// Turns this process into a keeper, which also rids its memory of any passphrase. Returns only if
-/// that fails.
-pub(super) fn become_keeper(program: &Path, handoff: &Handoff, key: &mut Secret) -> Failure {
+/// that fails, with the key either as it was or absent.
+pub(super) fn become_keeper(
+    program: &Path,
+    handoff: &Handoff,
+    key: &mut Option<VolumeKey>,
+) -> Failure {
     let mut attempt = || -> io::Result<io::Error> {
-        let input = queue_handoff(handoff, key)?;
+        let input = queue_handoff(handoff, key.as_deref().unwrap_or_default())?;
+        let mut command = own_program(program, "keeper", &handoff.record.name);
+        command.stdin(input.try_clone()?);
+        let Some((checksum, mut bytes)) = key.take().map(|key| (key.checksum(), key.into_secret()))
+        else {
+            return Ok(command.exec());
+        };
         // The kernel frees our memory without wiping it.
-        key.zeroize();
-        let error =
-            own_program(program, "keeper", &handoff.record.name).stdin(input.try_clone()?).exec();
-        let unread = Channel::from(input);
-        unread.receive::<Handoff>()?;
-        *key = unread.receive_key()?;
+        bytes.zeroize();
+        let error = command.exec();
+        Channel::from(input).take_back_key(&mut bytes)?;
+        *key = VolumeKey::received(bytes, &handoff.record.fingerprint, checksum).ok();
         Ok(error)
     };
     Exit::Invalid.because(format_args!(

@@ -7,6 +7,7 @@ use super::{Record, Tuning};
 use crate::failure::Result;
 use crate::frontend::ublk::Disk;
 use crate::frontend::vhost_user::{Connection, Wiring};
+use crate::luks::KeyChecksum;
 use crate::sys::Fd;
 use crate::sys::cpus::Cpus;
 use crate::volume::{Access, Geometry, Policy, ReencryptionGuard, Store};
@@ -23,6 +24,7 @@ pub(super) struct Handoff {
     /// Who waits for the [`Reply`]. With nobody, the keeper is in the foreground and speaks itself.
     pub requester: Option<Fd>,
     pub terminating: bool,
+    pub key_checksum: Option<KeyChecksum>,
 }
 
 /// To a keeper, on its control socket.
@@ -40,6 +42,7 @@ pub(super) enum Request {
     /// The key follows. The name may have passed to another volume while it was being typed.
     Resume {
         fingerprint: Vec<u8>,
+        checksum: KeyChecksum,
     },
 }
 
@@ -59,6 +62,8 @@ pub(super) struct Setup {
     pub engine: String,
     pub threads: Vec<Placement>,
     pub role: Role,
+    pub fingerprint: Vec<u8>,
+    pub key_checksum: KeyChecksum,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -11,9 +11,8 @@ use crate::failure::{Exit, Result};
 use crate::frontend::Properties;
 use crate::frontend::ublk::{self, DiskState, Shape};
 use crate::frontend::vhost_user::SocketSpec;
-use crate::luks::Header;
+use crate::luks::{Header, VolumeKey};
 use crate::queue::SECTOR;
-use crate::secret::Secret;
 use crate::sys::file::FileId;
 use crate::sys::retry_until_ok;
 use crate::volume::{Claimed, Location, MAX_THREADS, Policy, header};
@@ -35,14 +34,15 @@ pub struct Plan {
 }
 
 /// Returns the path that clients open, once it works.
-pub fn open(plan: Plan, unlock: impl FnOnce(&Header) -> Result<Secret>) -> Result<PathBuf> {
+pub fn open(plan: Plan, unlock: impl FnOnce(&Header) -> Result<VolumeKey>) -> Result<PathBuf> {
     plan.tuning.check()?;
-    let (handoff, mut key) = match abandoned(&plan)? {
+    let (mut handoff, key) = match abandoned(&plan)? {
         Some(found) => resume(&plan, found.record, unlock)?,
         None => fresh(&plan, unlock)?,
     };
+    handoff.key_checksum = Some(key.checksum());
     if plan.foreground {
-        return Err(launch::become_keeper(launch::THIS_PROGRAM.as_ref(), &handoff, &mut key));
+        return Err(launch::become_keeper(launch::THIS_PROGRAM.as_ref(), &handoff, &mut Some(key)));
     }
     let path = handoff.record.path();
     // Dropped last, so that its file goes if the keeper does not start.
@@ -88,7 +88,10 @@ fn awaited(record: &Record) -> Result<bool> {
     })
 }
 
-fn fresh(plan: &Plan, unlock: impl FnOnce(&Header) -> Result<Secret>) -> Result<(Handoff, Secret)> {
+fn fresh(
+    plan: &Plan,
+    unlock: impl FnOnce(&Header) -> Result<VolumeKey>,
+) -> Result<(Handoff, VolumeKey)> {
     let claimed = Claimed::open(&plan.location, plan.policy.read_only)?;
     let mut record = describe(plan, &claimed)?;
     let key = unlock(&claimed.header)?;
@@ -181,8 +184,8 @@ fn describe(plan: &Plan, claimed: &Claimed) -> Result<Record> {
 fn resume(
     plan: &Plan,
     mut record: Record,
-    unlock: impl FnOnce(&Header) -> Result<Secret>,
-) -> Result<(Handoff, Secret)> {
+    unlock: impl FnOnce(&Header) -> Result<VolumeKey>,
+) -> Result<(Handoff, VolumeKey)> {
     let name = &plan.name;
     let refuse = |why: &str| {
         Exit::Busy.because(format_args!(
@@ -244,5 +247,6 @@ fn handoff(record: Record, entry: Entry, claimed: Claimed) -> Handoff {
         connection: None,
         requester: None,
         terminating: false,
+        key_checksum: None,
     }
 }

@@ -17,6 +17,7 @@ use super::sandbox;
 use crate::failure::{Context, Exit, Result};
 use crate::frontend::vhost_user::{Attachment, Rewire, Wiring, WorkerConfig};
 use crate::frontend::{ublk, vhost_user};
+use crate::luks::VolumeKey;
 use crate::queue::{Config, Queue};
 use crate::secret::{THREAD_STACK, on_locked_stack};
 use crate::sys::first_ready;
@@ -53,6 +54,8 @@ fn serve(channel: &Channel, stop: &SignalFd) -> Result<()> {
         engine,
         threads,
         role,
+        fingerprint,
+        key_checksum,
     } = channel.receive()?;
     let engine = engine.parse().map_err(|error| Exit::Invalid.because(error))?;
     let volume = Volume::new(
@@ -60,7 +63,7 @@ fn serve(channel: &Channel, stop: &SignalFd) -> Result<()> {
         geometry,
         policy,
         Shared::map(&counters)?,
-        &channel.receive_key()?,
+        &VolumeKey::received(channel.receive_key()?, &fingerprint, key_checksum)?,
         engine,
     )?;
     volume.store.fence()?;

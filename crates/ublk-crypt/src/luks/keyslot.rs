@@ -4,7 +4,7 @@ use serde::Serialize;
 use subtle::ConstantTimeEq;
 
 use super::area::SECTOR;
-use super::{AreaCipher, Error, Hash, Kdf, Source};
+use super::{AreaCipher, Error, Hash, Kdf, Source, VolumeKey};
 use crate::secret::{Secret, on_locked_stack};
 
 /// cryptsetup writes 4000 stripes of the key, which is 250 KiB for the largest volume key.
@@ -91,9 +91,10 @@ impl Digest {
         }
     }
 
-    pub(super) fn matches(&self, key: &[u8]) -> Result<bool, Error> {
-        let computed = on_locked_stack(|| self.kdf.derive(key, self.value.len()))??;
-        Ok(computed.ct_eq(&self.value).into())
+    pub(super) fn check(&self, key: Secret) -> Result<Option<VolumeKey>, Error> {
+        let computed = on_locked_stack(|| self.kdf.derive(&key, self.value.len()))??;
+        let matches = bool::from(computed.ct_eq(&self.value));
+        matches.then(|| VolumeKey::matching(key, &self.value)).transpose()
     }
 }
 
@@ -106,7 +107,7 @@ impl Recipe {
 
 impl Keyslot {
     /// The key that this slot holds, or `None` if the passphrase is not this slot's.
-    pub fn open(&self, passphrase: &[u8]) -> Result<Option<Secret>, Error> {
+    pub fn open(&self, passphrase: &[u8]) -> Result<Option<VolumeKey>, Error> {
         let recipe = self.recipe.as_ref().map_err(|reason| Error::Unsupported(reason.clone()))?;
         let key = on_locked_stack(|| {
             let area_key = recipe.kdf.derive(passphrase, recipe.area_key_size as usize)?;
@@ -114,6 +115,6 @@ impl Keyslot {
             recipe.cipher.decrypt(&area_key, &mut material);
             recipe.stripes.merge(&material)
         })??;
-        Ok(recipe.digest.matches(&key)?.then_some(key))
+        recipe.digest.check(key)
     }
 }

@@ -11,6 +11,7 @@ mod signatures;
 mod v1;
 mod v2;
 mod v2_metadata;
+mod volume_key;
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
@@ -21,6 +22,7 @@ pub use error::Error;
 pub use hash::Hash;
 pub use kdf::Kdf;
 pub use keyslot::{Digest, Keyslot, Priority, Recipe};
+pub use volume_key::{KeyChecksum, VolumeKey};
 
 use crate::secret::Secret;
 
@@ -158,13 +160,10 @@ impl Header {
         }
     }
 
-    pub fn check_volume_key(&self, key: &[u8]) -> Result<(), Error> {
+    pub fn check_volume_key(&self, key: Secret) -> Result<VolumeKey, Error> {
         // HMAC pads short keys with zeros, so the digest alone does not fix the length.
         let right_size = self.key_size().is_none_or(|size| size as usize == key.len());
-        match self.check_supported()?.matches(key)? && right_size {
-            true => Ok(()),
-            false => Err(Error::WrongVolumeKey),
-        }
+        self.check_supported()?.check(key)?.filter(|_| right_size).ok_or(Error::WrongVolumeKey)
     }
 
     /// The keyslots that can open the data, in the order to try them. `only` names one.
@@ -187,7 +186,7 @@ pub fn unlock(
     slots: &[&Keyslot],
     passphrase: &[u8],
     trying: impl Fn(&Keyslot),
-) -> Result<Secret, Error> {
+) -> Result<VolumeKey, Error> {
     let (mut tried, mut skipped, mut starved) = (false, None, None);
     for slot in slots {
         trying(slot);

@@ -19,6 +19,7 @@ pub use shared::{MAX_THREADS, Shared};
 pub use store::{Access, Store, locate, open_disk};
 
 use crate::failure::{Exit, Result};
+use crate::luks::VolumeKey;
 use crate::secret::Locked;
 
 /// What queues need to serve a volume.
@@ -43,7 +44,7 @@ impl Volume {
         geometry: Geometry,
         policy: Policy,
         shared: Shared,
-        key: &[u8],
+        key: &VolumeKey,
         engine: Backend,
     ) -> Result<Self> {
         let cipher = Locked::new(|| Xts::with_backend(key, geometry.sector_size as usize, engine))?

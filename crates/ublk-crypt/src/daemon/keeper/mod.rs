@@ -21,10 +21,10 @@ use super::{Endpoint, Phase, Record, log, publish, sandbox, systemd, teardown};
 use crate::failure::{Context, Exit, Result};
 use crate::frontend::ublk::Disk;
 use crate::frontend::vhost_user::{Connection, Wiring};
-use crate::secret::Secret;
+use crate::luks::VolumeKey;
 use crate::sys::first_ready;
 use crate::sys::process::catch_signals;
-use crate::volume::{ReencryptionGuard, Shared, Store};
+use crate::volume::{ReencryptionGuard, Shared, Store, header};
 use supervise::Server;
 use watch::Watch;
 
@@ -39,8 +39,8 @@ struct Keeper {
     store: Store,
     guard: Option<ReencryptionGuard>,
     shared: Shared,
-    /// Empty while suspended.
-    key: Secret,
+    /// Absent while suspended.
+    key: Option<VolumeKey>,
     server: Option<Server>,
     /// Servers in a row that died for nothing.
     strikes: u32,
@@ -58,12 +58,29 @@ pub fn main() -> Result<()> {
     nix::sys::prctl::set_name(c"ublk-crypt")?;
     let signals = catch_signals(&[Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP])?;
     let input = Channel::inherited()?;
-    let Handoff { record, entry, store, guard, listener, connection, requester, terminating } =
-        input.receive()?;
+    let Handoff {
+        record,
+        entry,
+        store,
+        guard,
+        listener,
+        connection,
+        requester,
+        terminating,
+        key_checksum,
+    } = input.receive()?;
     let requester = requester.map(|socket| socket.duplicate::<Channel>()).transpose()?;
+    let bytes = input.receive_key()?;
+    let key = match key_checksum {
+        Some(checksum) => VolumeKey::received(bytes, &record.fingerprint, checksum).ok(),
+        // The first release sends no checksum.
+        None => header::describe(record.location.header_path())
+            .ok()
+            .and_then(|header| header.check_volume_key(bytes).ok()),
+    };
     let mut keeper = Keeper {
         shared: entry.folder.shared()?,
-        key: input.receive_key()?,
+        key,
         server: None,
         strikes: 0,
         listener: listener.map(|socket| socket.duplicate()).transpose()?,

@@ -11,7 +11,7 @@ use crate::daemon::messages::{Handoff, Reply, Request};
 use crate::daemon::{Phase, Tuning, launch, teardown};
 use crate::failure::{Context, Exit, Result};
 use crate::frontend::ublk::DiskState;
-use crate::secret::Secret;
+use crate::luks::VolumeKey;
 use crate::sys::Fd;
 use crate::sys::file::path_of;
 use crate::volume::{Kind, Totals};
@@ -43,7 +43,10 @@ impl Keeper {
             Request::Refresh { tuning, program } => self.refresh(tuning, &program, channel),
             Request::Resize => self.resize(),
             Request::Suspend => self.suspend(),
-            Request::Resume { fingerprint } => self.resume(&fingerprint, channel.receive_key()?),
+            Request::Resume { fingerprint, checksum } => {
+                let key = VolumeKey::received(channel.receive_key()?, &fingerprint, checksum)?;
+                self.resume(&fingerprint, key)
+            }
         }
     }
 
@@ -125,6 +128,7 @@ impl Keeper {
             connection: self.connection.clone(),
             requester: Some(Fd::new(requester.as_fd().try_clone_to_owned()?)),
             terminating: self.terminating,
+            key_checksum: self.key.as_ref().map(VolumeKey::checksum),
         };
         // Found out now, because a server that cannot start would fail the volume.
         let wanted = handoff.record.tuning.cpus()?;
@@ -177,7 +181,7 @@ impl Keeper {
                 Exit::Invalid.because(format_args!("{} is suspended already", self.record.name))
             );
         }
-        self.key = Secret::zeroed(0)?;
+        self.key = None;
         self.record.phase = Phase::Suspended;
         self.stop_server();
         let flushed = self.store.flush().context(
@@ -187,7 +191,7 @@ impl Keeper {
         flushed.map(|()| None)
     }
 
-    fn resume(&mut self, fingerprint: &[u8], key: Secret) -> Reply {
+    fn resume(&mut self, fingerprint: &[u8], key: VolumeKey) -> Reply {
         if fingerprint != self.record.fingerprint {
             return Err(Exit::WrongDevice
                 .because(format_args!("{} is another volume now; try again", self.record.name)));
@@ -197,7 +201,7 @@ impl Keeper {
                 Exit::Invalid.because(format_args!("{} is not suspended", self.record.name))
             );
         }
-        (self.key, self.record.phase, self.strikes) = (key, Phase::Active, 0);
+        (self.key, self.record.phase, self.strikes) = (Some(key), Phase::Active, 0);
         self.replace_server();
         self.condition()
     }

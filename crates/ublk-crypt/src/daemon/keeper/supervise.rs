@@ -12,7 +12,7 @@ use super::Keeper;
 use crate::daemon::channel::Channel;
 use crate::daemon::messages::{Order, Placement, Report, Role, Setup};
 use crate::daemon::{Endpoint, Phase, launch, publish, teardown};
-use crate::failure::{Context, Result};
+use crate::failure::{Context, Exit, Result};
 use crate::frontend::ublk::DiskState;
 use crate::frontend::vhost_user;
 use crate::sys::cpus::Cpus;
@@ -83,6 +83,7 @@ impl Keeper {
 
     /// After an error, `self.server` may be a half-started server.
     pub(super) fn start_server(&mut self) -> Result<()> {
+        let key = self.key.as_ref().ok_or_else(|| Exit::Invalid.because("there is no key"))?;
         let (role, placements) = self.assign()?;
         self.record.engine = self.record.tuning.engine()?.name().to_owned();
         let setup = Setup {
@@ -96,6 +97,8 @@ impl Keeper {
             engine: self.record.engine.clone(),
             threads: placements.clone(),
             role,
+            fingerprint: self.record.fingerprint.clone(),
+            key_checksum: key.checksum(),
         };
         let requests_before = self.shared.requests();
         let (process, channel) =
@@ -105,7 +108,7 @@ impl Keeper {
         let prepare = |channel: &Channel| {
             channel.set_patience(Some(ANSWER_PATIENCE))?;
             channel.send(&setup)?;
-            channel.send_key(&self.key)?;
+            channel.send_key(key)?;
             channel.receive::<Report>()
         };
         const DIED: &str = "the server died while starting";
@@ -198,6 +201,10 @@ impl Keeper {
 
     /// Ends with a server that is serving, or a volume that has failed or closed.
     pub(super) fn replace_server(&mut self) {
+        if self.key.is_none() {
+            // Requests wait for `resume`.
+            return self.record.phase = Phase::Suspended;
+        }
         loop {
             if self.record.recovering
                 && self.record.disk().is_some_and(|disk| !disk.can_repeat_recovery())
