@@ -84,12 +84,11 @@ fn boot<S: AsRef<OsStr>>(options: &[S], filters: &[&str]) {
         .output()
         .unwrap();
     let report = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(
-        output.status.success()
-            && report.contains("test result: ok")
-            && !report.contains(" 0 passed"),
-        "{report}"
-    );
+    assert!(output.status.success() && report.contains("test result: ok"), "{report}");
+    for filter in filters {
+        let ran = report.lines().any(|line| line.starts_with("test ") && line.contains(filter));
+        assert!(ran, "no test matches {filter}: {report}");
+    }
     // Written directly, because the test harness would hide `println!`.
     std::io::Write::write_all(
         &mut std::io::stderr(),

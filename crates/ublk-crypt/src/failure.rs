@@ -1,8 +1,10 @@
 //! What a user is told when a command fails: one line, and one of cryptsetup's exit codes.
 
-use std::{fmt, io};
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
+
+use crate::error::{Categorized, Category, printable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Exit {
@@ -28,21 +30,28 @@ pub struct Failure {
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
-impl From<io::Error> for Failure {
-    fn from(error: io::Error) -> Self {
-        let exit = match error.kind() {
-            io::ErrorKind::PermissionDenied => Exit::Denied,
-            io::ErrorKind::OutOfMemory => Exit::NoMemory,
-            io::ErrorKind::ResourceBusy => Exit::Busy,
-            _ => Exit::Invalid,
+impl<E: Categorized> From<E> for Failure {
+    fn from(error: E) -> Self {
+        let exit = match error.category() {
+            Category::Invalid | Category::Unsupported => Exit::Invalid,
+            Category::Denied => Exit::Denied,
+            Category::NoMemory => Exit::NoMemory,
+            Category::NotFound => Exit::WrongDevice,
+            Category::Busy => Exit::Busy,
         };
         exit.because(error)
     }
 }
 
-impl From<nix::Error> for Failure {
-    fn from(error: nix::Error) -> Self {
-        io::Error::from(error).into()
+impl Failure {
+    pub fn category(&self) -> Category {
+        match self.exit {
+            Exit::Invalid => Category::Invalid,
+            Exit::Denied => Category::Denied,
+            Exit::NoMemory => Category::NoMemory,
+            Exit::WrongDevice => Category::NotFound,
+            Exit::Busy => Category::Busy,
+        }
     }
 }
 
@@ -58,18 +67,4 @@ impl<T, E: Into<Failure>> Context<T> for Result<T, E> {
             failure.exit.because(format_args!("{doing}: {}", failure.message))
         })
     }
-}
-
-/// Escapes whatever could move a terminal's cursor, break the line or reorder it.
-pub fn printable(text: &str) -> String {
-    let mut safe = String::with_capacity(text.len());
-    for character in text.chars() {
-        let reorders = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if character.is_control() || reorders {
-            safe.extend(character.escape_default());
-        } else {
-            safe.push(character);
-        }
-    }
-    safe
 }

@@ -5,6 +5,7 @@
 
 pub mod cli;
 pub mod daemon;
+pub mod error;
 pub mod failure;
 pub mod frontend;
 pub mod luks;

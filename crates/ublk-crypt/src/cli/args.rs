@@ -2,16 +2,14 @@
 
 use std::path::PathBuf;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand, value_parser};
+use clap::{Parser, Subcommand};
 
+use super::control::ControlCommand;
 use super::open::OpenArgs;
-use super::stats::StatsArgs;
 use super::ublksrv::AddArgs;
 use super::unlock::UnlockArgs;
 use super::volumes::{PluginArgs, VolumeArgs};
-use crate::daemon::{Name, Tuning};
-use crate::sys::cpus::Cpus;
+use crate::daemon::Name;
 
 const CRYPTTAB: &str = "/etc/ublk-crypt/crypttab";
 
@@ -45,31 +43,8 @@ Examples:
   ublk-crypt open disk.img --test-passphrase"
     )]
     Open(OpenArgs),
-    /// Flush a volume and stop serving it
-    #[command(alias = "luksClose", after_help = "Example:\n  umount /mnt && ublk-crypt close data")]
-    Close {
-        #[arg(value_parser = volume_name)]
-        name: Name,
-        /// Close it even if it is in use, suspended or dead. Its users get I/O errors
-        #[arg(long)]
-        force: bool,
-        #[arg(short = 'q', long, hide = true)]
-        batch_mode: bool,
-    },
-    /// Show one open volume, or list them all
-    #[command(after_help = "Example:\n  ublk-crypt status data --json")]
-    Status {
-        #[arg(value_parser = volume_name)]
-        name: Option<Name>,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
-    /// Show requests, errors and latency
-    #[command(
-        after_help = "Examples:\n  ublk-crypt stats data --interval 1\n  ublk-crypt stats --prometheus"
-    )]
-    Stats(StatsArgs),
+    #[command(flatten)]
+    Control(ControlCommand),
     /// Show what a volume is and whether it can be opened, without a key
     #[command(after_help = "Example:\n  ublk-crypt inspect /dev/sdb2")]
     Inspect {
@@ -96,34 +71,6 @@ Examples:
     Import {
         file: PathBuf,
         device: PathBuf,
-        #[command(flatten)]
-        unlock: UnlockArgs,
-    },
-    /// Grow an open volume to fill its backing store
-    #[command(after_help = "Example:\n  truncate -s +10G disk.img && ublk-crypt resize data")]
-    Resize {
-        #[arg(value_parser = volume_name)]
-        name: Name,
-    },
-    /// Move an open volume to this program and to new options, without stopping its I/O
-    #[command(after_help = "Example:\n  ublk-crypt refresh vm --cpus 4-7 --poll 0")]
-    Refresh {
-        #[arg(value_parser = volume_name)]
-        name: Name,
-        #[command(flatten)]
-        tuning: TuningArgs,
-    },
-    /// Hold a volume's I/O and wipe its key from memory
-    #[command(alias = "luksSuspend")]
-    Suspend {
-        #[arg(value_parser = volume_name)]
-        name: Name,
-    },
-    /// Unlock a suspended volume and let its I/O go on
-    #[command(alias = "luksResume")]
-    Resume {
-        #[arg(value_parser = volume_name)]
-        name: Name,
         #[command(flatten)]
         unlock: UnlockArgs,
     },
@@ -195,46 +142,6 @@ Examples:
     Keeper { name: String },
     #[command(hide = true)]
     Server { name: String },
-}
-
-/// An open volume may be named by its link too.
-fn volume_name(text: &str) -> Result<Name, &'static str> {
-    text.strip_prefix("/dev/ublk-crypt/").unwrap_or(text).parse()
-}
-
-pub fn block_size() -> impl TypedValueParser<Value = u32> {
-    PossibleValuesParser::new(["512", "1024", "2048", "4096"]).try_map(|size| size.parse::<u32>())
-}
-
-#[derive(Args, Default)]
-#[command(next_help_heading = "Tuning")]
-pub struct TuningArgs {
-    /// ublk: one per CPU, up to 16, by default. vhost-user: the most that a client may use
-    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=256))]
-    pub queues: Option<u16>,
-    /// Requests in flight on each thread
-    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=4096))]
-    pub queue_depth: Option<u16>,
-    /// Run the queue threads on these CPUs, such as 0-3,8
-    #[arg(long, value_name = "LIST")]
-    pub cpus: Option<Cpus>,
-    /// vhost-user: spin for at most this long per request; 0 never spins [default: 50]
-    #[arg(long, value_name = "MICROSECONDS", value_parser = value_parser!(u32).range(..=100_000))]
-    pub poll: Option<u32>,
-    /// ublk: use real-time priority while requests come one at a time [default: true]
-    #[arg(long, value_name = "BOOL")]
-    pub realtime: Option<bool>,
-    /// The cipher's instructions [default: the fastest that this CPU has]
-    #[arg(long, value_parser = ["vaes512", "vaes256", "aesni", "portable"])]
-    pub engine: Option<String>,
-}
-
-impl From<TuningArgs> for Tuning {
-    fn from(arguments: TuningArgs) -> Self {
-        let TuningArgs { queues, queue_depth: depth, cpus, poll: poll_micros, realtime, engine } =
-            arguments;
-        Self { engine, queues, depth, cpus, poll_micros, realtime }
-    }
 }
 
 #[test]

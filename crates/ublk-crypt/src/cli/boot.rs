@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 
 use super::args::Command;
 use super::crypttab::{self, Line};
+use super::output::tell;
 use super::unlock::Asking;
-use super::{open, parse, tell};
+use super::{open, parse};
 use crate::daemon::Name;
 use crate::daemon::systemd::{STOP_ORDER, STOP_SETTINGS, escape, escape_path, mount_units};
 use crate::failure::{Context, Exit, Result};

@@ -5,6 +5,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use crate::daemon::Name;
+use crate::sys::unescape_octal;
 
 /// Options that mean the same as `open`'s option of that name.
 const PASSED_ON: &[&str] = &[
@@ -79,24 +80,6 @@ pub fn parse(text: &[u8]) -> Vec<Result<Line, String>> {
     lines
 }
 
-/// `\040` is a space, as in fstab.
-fn unescape(mut field: &[u8]) -> OsString {
-    let mut plain = Vec::new();
-    loop {
-        field = match field {
-            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
-                plain.push((a - b'0') << 6 | (b - b'0') << 3 | (c - b'0'));
-                rest
-            }
-            [byte, rest @ ..] => {
-                plain.push(*byte);
-                rest
-            }
-            [] => return OsString::from_vec(plain),
-        }
-    }
-}
-
 impl Line {
     fn parse(number: usize, fields: &[&[u8]]) -> Result<Self, String> {
         if fields.iter().any(|field| field.windows(2).any(|pair| pair == "\u{a0}".as_bytes())) {
@@ -111,7 +94,7 @@ impl Line {
             let mut parts = option.splitn(2, |&byte| byte == b'=');
             (
                 String::from_utf8_lossy(parts.next().unwrap_or_default()).into_owned(),
-                parts.next().map(unescape),
+                parts.next().map(unescape_octal),
             )
         };
         let options =
@@ -119,11 +102,11 @@ impl Line {
         Ok(Self {
             number,
             name: name.parse().map_err(|rule| format!("{name:?} is not a name: {rule}"))?,
-            device: unescape(device).into(),
+            device: unescape_octal(device).into(),
             key_file: rest
                 .first()
                 .filter(|key| !matches!(**key, b"none" | b"-"))
-                .map(|key| unescape(key).into()),
+                .map(|key| unescape_octal(key).into()),
             options: options
                 .filter(|option| !matches!(*option, b"" | b"-"))
                 .map(split_option)

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::{print_fields, print_json};
-use crate::failure::{Exit, Result};
+use super::output::{print_fields, print_json};
+use crate::failure::{Exit, Failure, Result};
 use crate::luks::{Header, Keyslot, Source};
 use crate::volume::{Location, header, open_disk};
 
@@ -13,7 +13,7 @@ pub fn run(device: &Path, header: Option<&Path>, json: bool) -> Result<()> {
     let location = Location::new(device, header)?;
     let header = header::describe(location.header_path())?;
     let store_size = open_disk(&location.device, false, false)?.size()?;
-    let size = location.measure(&header, store_size).map(|(_, size)| size);
+    let size = location.measure(&header, store_size).map(|(_, size)| size).map_err(Failure::from);
     let problem = size.clone().and_then(|_| usable_keyslot(&header)).err();
     let description = json!({
         "device": location.device.to_string_lossy(),

@@ -2,28 +2,31 @@
 
 mod args;
 mod boot;
+mod control;
 mod crypttab;
 mod inspect;
 mod open;
+mod output;
 mod passphrase;
 mod stats;
 mod status;
 mod terminal;
 mod transfer;
+mod tuning;
 mod ublksrv;
 mod unlock;
 mod volumes;
 
 use std::ffi::OsString;
-use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
-use crate::daemon::{commands, keeper, server};
-use crate::failure::{Exit, Result, printable};
+use crate::daemon::{keeper, server};
+use crate::failure::{Exit, Result};
 use args::{Command, Program};
+use output::{print, tell};
 
 pub fn main() -> ExitCode {
     match crate::secret::protect_process().map_err(Into::into).and_then(|()| run(arguments())) {
@@ -94,30 +97,18 @@ fn parse(arguments: Vec<OsString>) -> Result<Option<Command>> {
 }
 
 fn dispatch(command: Command) -> Result<()> {
-    let noted = |note: Option<String>| note.iter().for_each(|note| tell(note));
     match command {
         Command::Open(arguments) => open::run(arguments),
-        Command::Close { name, force, .. } => commands::close(&name, force).map(noted),
-        Command::Status { name, json } => status::run(name, json),
-        Command::Stats(arguments) => stats::run(arguments),
+        Command::Control(command) => command.run(),
         Command::Inspect { device, header, json } => inspect::run(&device, header.as_deref(), json),
         Command::Export { device, file, unlock } => transfer::export(&device, &file, &unlock),
         Command::Import { file, device, unlock } => transfer::import(&file, &device, &unlock),
-        Command::Resize { name } => commands::resize(&name).map(noted),
-        Command::Refresh { name, tuning } => commands::refresh(&name, tuning.into()).map(noted),
-        Command::Suspend { name } => commands::suspend(&name).map(noted),
-        Command::Resume { name, unlock } => {
-            commands::resume(&name, unlock.header.as_deref(), |header| {
-                unlock.volume_key(header, &name)
-            })
-            .map(noted)
-        }
         Command::Add(arguments) => ublksrv::add(arguments),
         Command::Recover(arguments) => ublksrv::recover(arguments),
         Command::List { number } => ublksrv::list(number),
         Command::Del { number, force, .. } => ublksrv::delete(number, force),
         Command::VolumePlugin(arguments) => volumes::serve(arguments),
-        Command::Volume(arguments) => volumes::change(arguments).map(noted),
+        Command::Volume(arguments) => volumes::change(arguments),
         Command::Help { command, kind } => help(command.or(kind.map(|_| "add".into()))),
         Command::Attach { name, crypttab } => boot::attach(&name, &crypttab),
         Command::Generator { directory, crypttab, .. } => boot::generate(&directory, &crypttab),
@@ -146,49 +137,4 @@ fn write_manuals(directory: &Path) -> Result<()> {
         clap_complete::generate_to(shell, &mut Program::command(), "ublk-crypt", directory)?;
     }
     Ok(())
-}
-
-/// One line on standard error.
-fn tell(message: &str) {
-    let _ = writeln!(std::io::stderr(), "ublk-crypt: {}", printable(message));
-}
-
-/// Unlike `print!`, this does not panic when a pipe is closed.
-fn print(text: impl std::fmt::Display) -> Result<()> {
-    Ok(write!(std::io::stdout(), "{text}")?)
-}
-
-fn print_json(value: &serde_json::Value) -> Result<()> {
-    // JSON lets some control characters stand for themselves, and a terminal would obey them.
-    let escape = |character: char| match character {
-        '\u{7f}'..='\u{9f}' => format!("\\u{:04x}", character as u32),
-        _ => character.to_string(),
-    };
-    print(format_args!("{}\n", value.to_string().chars().map(escape).collect::<String>()))
-}
-
-/// Prints an object's fields one to a line, leaving out those with no value.
-fn print_fields(fields: &serde_json::Value) -> Result<()> {
-    for (label, value) in fields.as_object().into_iter().flatten() {
-        let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-        for item in items.iter().filter(|item| !item.is_null() && *item != "") {
-            print(format_args!("{:20}{}\n", format!("{}:", label.replace('_', " ")), plain(item)))?;
-        }
-    }
-    Ok(())
-}
-
-fn plain(value: &serde_json::Value) -> String {
-    match value {
-        serde_json::Value::String(text) => printable(text),
-        serde_json::Value::Bool(yes) => if *yes { "yes" } else { "no" }.into(),
-        serde_json::Value::Object(fields) => {
-            let present = fields.iter().filter(|(_, value)| !value.is_null());
-            present
-                .map(|(label, value)| format!("{} {}", label.replace('_', " "), plain(value)))
-                .collect::<Vec<_>>()
-                .join("; ")
-        }
-        other => other.to_string(),
-    }
 }

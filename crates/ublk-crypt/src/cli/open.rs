@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use clap::Args;
 use nix::unistd::{Group, User};
 
-use super::args::{TuningArgs, block_size};
-use super::print;
+use super::output::print;
+use super::tuning::{TuningArgs, block_size};
 use super::unlock::UnlockArgs;
 use crate::daemon::Name;
 use crate::daemon::open::{Frontend, Plan, open};
@@ -30,6 +30,10 @@ pub struct OpenArgs {
     /// Stay attached, and close the volume on SIGTERM or Ctrl-C once it is unused
     #[arg(long)]
     pub foreground: bool,
+    /// Remove the disk if its server dies, rather than hold I/O for the next one. `refresh` and
+    /// `suspend` are then refused
+    #[arg(long, conflicts_with = "vhost_user")]
+    pub no_recovery: bool,
     /// The block size to advertise [default: the LUKS sector size]. What is laid out with a
     /// smaller one may not mount under dm-crypt
     #[arg(long, value_name = "BYTES", value_parser = block_size())]
@@ -95,7 +99,7 @@ pub fn run(arguments: OpenArgs) -> Result<()> {
                 0o600
             }),
         }),
-        None => Frontend::Ublk { id: None, max_request: None },
+        None => Frontend::Ublk { id: None, max_request: None, recovery: !arguments.no_recovery },
     };
     // Nobody should type a passphrase in vain.
     if arguments.vhost_user.is_none() && unlock.key_file.is_none() && std::io::stdin().is_terminal()

@@ -7,9 +7,8 @@ use std::time::Duration;
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::status::{print_rows, state};
-use super::{print, print_json};
-use crate::daemon::{Name, registry};
+use super::output::{print, print_json, print_rows};
+use crate::daemon::{Name, State, registry};
 use crate::failure::Result;
 use crate::volume::{Kind, Totals};
 
@@ -37,7 +36,7 @@ fn interval(text: &str) -> Result<Duration, &'static str> {
 
 #[derive(Clone)]
 struct Sample {
-    state: &'static str,
+    state: State,
     restarts: u64,
     totals: [Totals; Kind::ALL.len()],
 }
@@ -50,7 +49,7 @@ fn sample(name: Option<&Name>) -> Result<Samples> {
     let samples = volumes.iter().filter_map(|found| {
         let shared = found.folder.shared().ok()?;
         let sample = Sample {
-            state: state(found),
+            state: found.state(),
             restarts: shared.restarts.load(Relaxed),
             totals: shared.totals(),
         };
@@ -88,7 +87,7 @@ fn as_json((name, sample): (&Name, &Sample)) -> Value {
     let sum = |field: fn(&Totals) -> u64| sample.totals.iter().map(field).sum::<u64>();
     let mut volume = json!({
         "name": name,
-        "state": sample.state,
+        "state": sample.state.to_string(),
         "restarts": sample.restarts,
         "requests": sum(|totals| totals.requests),
         "errors": sum(|totals| totals.errors),
@@ -148,7 +147,7 @@ fn prometheus(samples: &Samples) -> String {
         }
     };
     family("active", "gauge", "1 if the volume is serving and supervised.", &|it| {
-        vec![(String::new(), u8::from(it.state == "active").to_string())]
+        vec![(String::new(), u8::from(it.state == State::Active).to_string())]
     });
     family("restarts_total", "counter", "Servers that died.", &|it| {
         vec![(String::new(), it.restarts.to_string())]

@@ -4,9 +4,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::{Value, json};
 
-use super::{plain, print, print_fields, print_json};
-use crate::daemon::registry::{self, Found};
-use crate::daemon::{Name, Phase};
+use super::output::{plain, print_fields, print_json, print_rows};
+use crate::daemon::registry::{self, VolumeInfo};
+use crate::daemon::{Name, State};
 use crate::failure::Result;
 
 pub fn run(name: Option<Name>, json: bool) -> Result<()> {
@@ -18,7 +18,7 @@ pub fn run(name: Option<Name>, json: bool) -> Result<()> {
     }
 }
 
-pub fn table<const N: usize>(volumes: &[Found], columns: [&str; N]) -> Result<()> {
+pub fn table<const N: usize>(volumes: &[VolumeInfo], columns: [&str; N]) -> Result<()> {
     let rows = volumes
         .iter()
         .map(describe)
@@ -28,38 +28,15 @@ pub fn table<const N: usize>(volumes: &[Found], columns: [&str; N]) -> Result<()
     )
 }
 
-pub fn print_rows(rows: &[Vec<String>]) -> Result<()> {
-    let width =
-        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
-    rows.iter().try_for_each(|row| {
-        let cells: Vec<_> =
-            row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-        print(format_args!("{}\n", cells.join("  ").trim_end()))
-    })
-}
-
-pub fn state(found: &Found) -> &'static str {
-    match (found.record.phase, found.keeper_alive, found.server_alive) {
-        (Phase::Failed, ..) => "failed",
-        (_, false, true) => "unsupervised",
-        (_, false, false) => "dead",
-        (Phase::Opening, ..) => "opening",
-        (Phase::Suspended, ..) => "suspended",
-        (Phase::Active, _, true) if found.record.server_pid.is_some() => "active",
-        (Phase::Active, ..) => "recovering",
-    }
-}
-
-fn describe(found: &Found) -> Value {
+fn describe(found: &VolumeInfo) -> Value {
     let record = &found.record;
     let shared = found.folder.shared().ok();
     let flush_failed = shared.as_ref().is_some_and(|shared| shared.flush_failed.load(Relaxed));
-    let reason = match state(found) {
-        "unsupervised" => {
+    let reason = match found.state() {
+        State::Unsupervised => {
             Some("the keeper has died, so a crash of the server would not be repaired")
         }
-        "dead" => Some(
+        State::Dead => Some(
             "the keeper and the server have died; run the same `open` command again, or `close --force`",
         ),
         _ => record.trouble.as_deref().or(flush_failed
@@ -68,7 +45,7 @@ fn describe(found: &Found) -> Value {
     let disk = record.disk();
     json!({
         "name": record.name,
-        "state": state(found),
+        "state": found.state().to_string(),
         "reason": reason,
         "path": record.path().to_string_lossy(),
         "frontend": if disk.is_some() { "ublk" } else { "vhost-user" },

@@ -29,7 +29,14 @@ fn unlocked(claimed: &Claimed, unlock: &UnlockArgs, device: &Path) -> Result<Vol
     let shared = Shared::private()?;
     shared.size.store(claimed.size, Relaxed);
     let policy = Policy { read_only: claimed.store.read_only, allow_discards: false };
-    Volume::new(claimed.store.clone(), claimed.geometry, policy, shared, &key, Backend::fastest())
+    Ok(Volume::new(
+        claimed.store.clone(),
+        claimed.geometry,
+        policy,
+        shared,
+        &key,
+        Backend::fastest(),
+    )?)
 }
 
 fn holds_data(kind: FileType) -> bool {

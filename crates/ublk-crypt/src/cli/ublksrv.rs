@@ -8,12 +8,12 @@ use std::path::PathBuf;
 
 use clap::{Args, value_parser};
 
-use super::args::block_size;
+use super::output::tell;
+use super::status;
+use super::tuning::block_size;
 use super::unlock::{Asking, UnlockArgs};
-use super::{status, tell};
 use crate::daemon::open::{Frontend, Plan, open};
-use crate::daemon::registry::{self, Found};
-use crate::daemon::{Name, Tuning, commands};
+use crate::daemon::{Name, Tuning, VolumeInfo, commands, registry};
 use crate::failure::{Exit, Result};
 use crate::sys::process::inherited_descriptor;
 use crate::volume::{Location, Policy, header};
@@ -48,7 +48,7 @@ pub struct AddArgs {
     /// As for `open`
     #[arg(long, value_name = "BYTES", value_parser = block_size())]
     logical_block_size: Option<u32>,
-    /// Accepted; recovery is always on
+    /// 0 is as `--no-recovery` for `open` [default: 1]
     #[arg(short = 'r', long = "user_recovery", value_name = "0|1", value_parser = ["0", "1"], hide_possible_values = true)]
     recovery: Option<String>,
     /// Accepted; requests in flight are always replayed
@@ -86,6 +86,7 @@ impl AddArgs {
             frontend: Frontend::Ublk {
                 id: self.id(),
                 max_request: self.max_request.map(|bytes| bytes & !4095),
+                recovery: self.recovery.as_deref() != Some("0"),
             },
             foreground: false,
         };
@@ -95,9 +96,9 @@ impl AddArgs {
         };
         open(plan, |header| unlock.volume_key(header, &name))?;
         let found = registry::get(&name)?;
-        match (launcher, found.record.disk()) {
-            (Some(mut launcher), Some(disk)) => {
-                Ok(launcher.write_all(&(u64::from(disk.id) + 1).to_ne_bytes())?)
+        match (launcher, found.device_number()) {
+            (Some(mut launcher), Some(id)) => {
+                Ok(launcher.write_all(&(u64::from(id) + 1).to_ne_bytes())?)
             }
             _ => print_list(&[found]),
         }
@@ -132,11 +133,11 @@ pub fn recover(arguments: AddArgs) -> Result<()> {
     let id = arguments
         .id()
         .ok_or_else(|| Exit::Invalid.because("name the device to recover with -n"))?;
-    let record = numbered(Some(id))?.remove(0).record;
-    let header = arguments.unlock.header.as_deref().or(record.location.header.as_deref());
+    let volume = numbered(Some(id))?.remove(0);
+    let header = arguments.unlock.header.as_deref().or(volume.location().header.as_deref());
     let location =
-        Location::new(arguments.file.as_deref().unwrap_or(&record.location.device), header)?;
-    arguments.open(record.name, location, launcher)
+        Location::new(arguments.file.as_deref().unwrap_or(&volume.location().device), header)?;
+    arguments.open(volume.name().clone(), location, launcher)
 }
 
 pub fn list(number: Option<u32>) -> Result<()> {
@@ -146,12 +147,12 @@ pub fn list(number: Option<u32>) -> Result<()> {
 pub fn delete(number: Option<u32>, force: bool) -> Result<()> {
     // One volume in use does not keep the others open.
     let outcomes: Vec<_> =
-        numbered(number)?.iter().map(|found| commands::close(&found.record.name, force)).collect();
+        numbered(number)?.iter().map(|found| commands::close(found.name(), force)).collect();
     outcomes.iter().flatten().flatten().for_each(|note| tell(note));
     outcomes.into_iter().try_for_each(|outcome| outcome.map(drop))
 }
 
-fn print_list(volumes: &[Found]) -> Result<()> {
+fn print_list(volumes: &[VolumeInfo]) -> Result<()> {
     status::table(
         volumes,
         ["block_device", "name", "state", "size", "queues", "queue_depth", "device"],
@@ -159,10 +160,10 @@ fn print_list(volumes: &[Found]) -> Result<()> {
 }
 
 /// The volume on /dev/ublkbN, or all ublk volumes.
-fn numbered(number: Option<u32>) -> Result<Vec<Found>> {
+fn numbered(number: Option<u32>) -> Result<Vec<VolumeInfo>> {
     let mut volumes = registry::all()?;
     volumes.retain(|found| {
-        found.record.disk().is_some_and(|disk| number.is_none_or(|number| number == disk.id))
+        found.device_number().is_some_and(|id| number.is_none_or(|number| number == id))
     });
     match number {
         Some(number) if volumes.is_empty() => Err(Exit::WrongDevice.because(format_args!(

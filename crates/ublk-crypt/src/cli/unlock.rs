@@ -6,8 +6,9 @@ use std::path::PathBuf;
 
 use clap::Args;
 
+use super::output::tell;
 use super::passphrase::{from_keyring, open_key_file, unreadable};
-use super::{tell, terminal};
+use super::terminal;
 use crate::failure::{Exit, Result};
 use crate::luks::{self, Header, Keyslot, VolumeKey};
 use crate::secret::{Secret, keyring};

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand, value_parser};
 
+use super::output::tell;
 use crate::failure::Result;
 use crate::plugin::{Label, Settings, Size, Volumes, docker};
 
@@ -71,10 +72,12 @@ pub fn serve(arguments: PluginArgs) -> Result<()> {
     )
 }
 
-pub fn change(arguments: VolumeArgs) -> Result<Option<String>> {
+pub fn change(arguments: VolumeArgs) -> Result<()> {
     let volumes = arguments.folders.volumes(None, Vec::new())?;
-    match arguments.change {
+    let note = match arguments.change {
         Change::Grow { name, size } => volumes.grow(&name, size),
         Change::Rekey { name, key } => volumes.rekey(&name, key),
-    }
+    }?;
+    note.as_deref().map(tell);
+    Ok(())
 }

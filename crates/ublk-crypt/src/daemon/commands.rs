@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 
 use super::channel::Channel;
 use super::messages::{Reply, Request};
-use super::registry::{self, Entry, Found};
+use super::registry::{self, Entry, VolumeInfo};
 use super::{Name, Phase, Tuning, launch, teardown};
 use crate::failure::{Context, Exit, Result};
 use crate::frontend::ublk::DiskState;
@@ -23,7 +23,7 @@ use crate::volume::{Store, header};
 const FORCE_PATIENCE: Duration = Duration::from_secs(30);
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 
-fn connect(found: &Found) -> Result<Channel> {
+fn connect(found: &VolumeInfo) -> Result<Channel> {
     let name = &found.record.name;
     if !found.keeper_alive {
         return Err(Exit::Invalid

@@ -1,7 +1,7 @@
 use std::io::Write;
 use std::os::unix::net::UnixDatagram;
 
-use crate::failure::printable;
+use crate::error::printable;
 
 /// Writes to the system log, or to standard error where there is none. A full log is not waited
 /// for, since it may itself be waiting for one of our disks.

@@ -26,3 +26,6 @@ mod teardown;
 pub use launch::THIS_PROGRAM;
 pub use log::log;
 pub use record::{Endpoint, Name, Phase, Record, Tuning};
+pub use registry::{State, VolumeInfo};
+
+pub type Error = crate::failure::Failure;

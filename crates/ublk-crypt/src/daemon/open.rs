@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::messages::Handoff;
-use super::registry::{self, Entry, Found};
+use super::registry::{self, Entry, VolumeInfo};
 use super::{Endpoint, Name, Phase, Record, Tuning, launch, teardown};
 use crate::failure::{Exit, Result};
 use crate::frontend::Properties;
@@ -18,7 +18,7 @@ use crate::sys::retry_until_ok;
 use crate::volume::{Claimed, Location, MAX_THREADS, Policy, header};
 
 pub enum Frontend {
-    Ublk { id: Option<u32>, max_request: Option<u32> },
+    Ublk { id: Option<u32>, max_request: Option<u32>, recovery: bool },
     VhostUser(SocketSpec),
 }
 
@@ -56,7 +56,7 @@ pub fn open(plan: Plan, unlock: impl FnOnce(&Header) -> Result<VolumeKey>) -> Re
 pub fn check_not_abandoned(device: &Path, except: Option<&Name>) -> Result<()> {
     let store = FileId::at(device);
     // With no runtime directory there is no such volume.
-    for Found { record, keeper_alive, .. } in registry::all().unwrap_or_default() {
+    for VolumeInfo { record, keeper_alive, .. } in registry::all().unwrap_or_default() {
         if Some(&record.name) != except
             && Some(record.store) == store
             && !keeper_alive
@@ -72,7 +72,7 @@ pub fn check_not_abandoned(device: &Path, except: Option<&Name>) -> Result<()> {
 }
 
 /// The volume of this name, if its keeper is dead and clients may still be waiting for it.
-fn abandoned(plan: &Plan) -> Result<Option<Found>> {
+fn abandoned(plan: &Plan) -> Result<Option<VolumeInfo>> {
     check_not_abandoned(&plan.location.device, Some(&plan.name))?;
     match registry::find(&plan.name)? {
         Some(found) if found.keeper_alive => Err(registry::name_taken(&plan.name)),
@@ -130,7 +130,7 @@ fn describe(plan: &Plan, claimed: &Claimed) -> Result<Record> {
                 "a ublk device has at most {MAX_THREADS} queues; lower --queues"
             )));
         }
-        Frontend::Ublk { id, max_request } => {
+        Frontend::Ublk { id, max_request, .. } => {
             let shape = Shape::plan(
                 plan.tuning.queues,
                 plan.tuning.depth,

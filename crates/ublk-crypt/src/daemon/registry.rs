@@ -18,11 +18,11 @@ use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 
 use super::channel::{VERSION, other_version};
-use super::{Name, Record};
+use super::{Name, Phase, Record};
 use crate::failure::{Context, Exit, Failure, Result};
-use crate::sys::file::{ByteLock, is_still_at, path_of};
+use crate::sys::file::{ByteLock, FileId, is_still_at, path_of};
 use crate::sys::{ExactPath, Fd, retry_for};
-use crate::volume::Shared;
+use crate::volume::{Location, Shared};
 
 pub(super) const SYSTEM_DIRECTORY: &str = "/run/ublk-crypt";
 const KEEPER_ALIVE: ByteLock = ByteLock { start: 0, len: 1 };
@@ -87,14 +87,78 @@ impl Folder {
 }
 
 /// A volume as another process sees it.
-pub struct Found {
+pub struct VolumeInfo {
     pub folder: Folder,
     pub record: Record,
     pub keeper_alive: bool,
     pub server_alive: bool,
 }
 
-pub fn find(name: &Name) -> Result<Option<Found>> {
+/// What `status` calls a volume's state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Opening,
+    Active,
+    Recovering,
+    Suspended,
+    Closing,
+    Failed,
+    Unsupervised,
+    Dead,
+}
+
+impl std::fmt::Display for State {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl VolumeInfo {
+    pub fn state(&self) -> State {
+        match (self.record.phase, self.keeper_alive, self.server_alive) {
+            (Phase::Failed, ..) => State::Failed,
+            (_, false, true) => State::Unsupervised,
+            (_, false, false) => State::Dead,
+            (Phase::Opening, ..) => State::Opening,
+            (Phase::Suspended, ..) => State::Suspended,
+            (Phase::Active, _, true) if self.record.server_pid.is_some() => State::Active,
+            (Phase::Active, ..) => State::Recovering,
+        }
+    }
+
+    pub fn name(&self) -> &Name {
+        &self.record.name
+    }
+
+    /// What a client opens.
+    pub fn path(&self) -> PathBuf {
+        self.record.path()
+    }
+
+    pub fn store(&self) -> FileId {
+        self.record.store
+    }
+
+    pub fn location(&self) -> &Location {
+        &self.record.location
+    }
+
+    pub fn size(&self) -> u64 {
+        self.record.properties.size
+    }
+
+    /// The N of /dev/ublkbN.
+    pub fn device_number(&self) -> Option<u32> {
+        self.record.disk().map(|disk| disk.id)
+    }
+
+    /// Requests completed since the volume was opened.
+    pub fn requests(&self) -> Result<u64> {
+        Ok(self.folder.shared()?.requests())
+    }
+}
+
+pub fn find(name: &Name) -> Result<Option<VolumeInfo>> {
     let folder = Folder::of(name)?;
     let (lock, json) = match folder
         .open("lock", false)
@@ -112,7 +176,7 @@ pub fn find(name: &Name) -> Result<Option<Found>> {
     if version != VERSION {
         return Err(Exit::Invalid.because(other_version(version)));
     }
-    Ok(Some(Found {
+    Ok(Some(VolumeInfo {
         record: serde_json::from_value(record).map_err(unreadable)?,
         keeper_alive: KEEPER_ALIVE.is_held_by_another(&lock)?,
         server_alive: SERVER_ALIVE.is_held_by_another(&lock)?,
@@ -120,7 +184,7 @@ pub fn find(name: &Name) -> Result<Option<Found>> {
     }))
 }
 
-pub fn get(name: &Name) -> Result<Found> {
+pub fn get(name: &Name) -> Result<VolumeInfo> {
     find(name)?.ok_or_else(|| {
         Exit::WrongDevice
             .because(format_args!("{name} is not open; `ublk-crypt status` lists what is"))
@@ -128,7 +192,7 @@ pub fn get(name: &Name) -> Result<Found> {
 }
 
 /// Every volume that can be read, by name.
-pub fn all() -> Result<Vec<Found>> {
+pub fn all() -> Result<Vec<VolumeInfo>> {
     let entries = match fs::read_dir(root()?) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
         other => other.context("cannot list the runtime directory")?,

@@ -1,6 +1,6 @@
 use std::io;
 
-use crate::failure::{Exit, Failure};
+use crate::error::{Categorized, Category};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -36,13 +36,13 @@ pub enum Error {
     Io(#[from] io::Error),
 }
 
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        match error {
-            Error::Io(error) => error.into(),
-            Error::WrongPassphrase { .. } | Error::WrongVolumeKey => Exit::Denied.because(error),
-            Error::Memory { .. } => Exit::NoMemory.because(error),
-            _ => Exit::Invalid.because(error),
+impl Categorized for Error {
+    fn category(&self) -> Category {
+        match self {
+            Self::Io(error) => error.category(),
+            Self::WrongPassphrase { .. } | Self::WrongVolumeKey => Category::Denied,
+            Self::Memory { .. } => Category::NoMemory,
+            _ => Category::Invalid,
         }
     }
 }

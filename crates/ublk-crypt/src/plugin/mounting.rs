@@ -12,7 +12,7 @@ use super::catalog::Metadata;
 use super::mount_table::{MountTable, is_mount_point};
 use super::options::Origin;
 use super::{Label, RUNTIME, Size, Volumes, labels_in, runtime_path, tools};
-use crate::daemon::registry::{self, Found};
+use crate::daemon::registry::{self, VolumeInfo};
 use crate::daemon::{Name, Phase, commands, log};
 use crate::failure::{Context, Exit, Result};
 use crate::volume::Location;
@@ -28,7 +28,7 @@ pub(super) fn open_name(name: &Label) -> Name {
     format!("volume-{name}").parse().expect("a label fits in a name")
 }
 
-pub(super) fn device_of(name: &Label) -> Result<Option<Found>> {
+pub(super) fn device_of(name: &Label) -> Result<Option<VolumeInfo>> {
     registry::find(&open_name(name))
 }
 

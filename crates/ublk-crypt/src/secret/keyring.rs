@@ -4,7 +4,7 @@ use std::io;
 
 use linux_keyutils::{Key, KeyRing, KeyRingIdentifier};
 
-use super::Secret;
+use super::memory::Secret;
 
 /// The kernel's limit for the type.
 const LARGEST: usize = 32767;
@@ -20,6 +20,7 @@ pub fn find(description: &str) -> io::Result<Key> {
 pub fn read(description: &str) -> io::Result<Secret> {
     let mut secret = Secret::zeroed(LARGEST)?;
     let key = find(description)?;
-    secret.len = key.read(&mut *secret).map_err(io::Error::other)?.min(LARGEST);
+    let len = key.read(&mut *secret).map_err(io::Error::other)?;
+    secret.truncate(len);
     Ok(secret)
 }

@@ -8,6 +8,9 @@ use nix::errno::Errno;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
+use nix::unistd::{SysconfVar, sysconf};
+
+use super::wait::first_ready;
 
 /// A handle that cannot come to mean another process. It is readable once the process has ended.
 pub struct Process {
@@ -38,7 +41,7 @@ impl Process {
     }
 
     pub fn ends_within(&self, limit: Duration) -> bool {
-        matches!(super::first_ready(&[Some(self.as_fd())], Some(limit)), Ok(Some(_)))
+        matches!(first_ready(&[Some(self.as_fd())], Some(limit)), Ok(Some(_)))
     }
 
     /// Reaps the process if it is a child that has ended.
@@ -92,4 +95,8 @@ pub fn inherited_descriptor(number: i32) -> io::Result<OwnedFd> {
 pub fn close_inherited_on_exec() {
     // SAFETY: the call takes only integers, and closes nothing in this process.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+}
+
+pub fn page_size() -> usize {
+    sysconf(SysconfVar::PAGE_SIZE).ok().flatten().expect("Linux has a page size") as usize
 }

@@ -4,8 +4,11 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Geometry, ReencryptionGuard, Store, header, locate};
-use crate::failure::{Context, Result};
+use super::error::{Error, Result};
+use super::geometry::Geometry;
+use super::guard::ReencryptionGuard;
+use super::header;
+use super::store::{Store, locate};
 use crate::luks::Header;
 use crate::sys::ExactPath;
 use crate::sys::file::FileId;
@@ -34,8 +37,8 @@ impl Location {
     /// Where the data is and how large, in a store of `store_size` bytes.
     pub fn measure(&self, header: &Header, store_size: u64) -> Result<(Geometry, u64)> {
         let geometry =
-            Geometry::new(header, self.header.is_some()).context(self.header_path().display())?;
-        Ok((geometry, geometry.size_in(store_size).context(self.device.display())?))
+            Geometry::new(header, self.header.is_some()).map_err(Error::at(self.header_path()))?;
+        Ok((geometry, geometry.size_in(store_size).map_err(Error::at(&self.device))?))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::failure::{Exit, Result};
+use super::error::{Error, Result};
 use crate::luks::Header;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,10 +19,7 @@ impl Geometry {
         header.check_supported()?;
         let segment = &header.segment;
         if !detached && segment.offset < header.end {
-            return Err(Exit::Invalid.because(match segment.offset {
-                0 => "this is a detached header; name the data device, and give the header with --header",
-                _ => "the data overlaps the LUKS header; restore it with `cryptsetup luksHeaderRestore`",
-            }));
+            return Err(if segment.offset == 0 { Error::DetachedHeader } else { Error::Overlap });
         }
         Ok(Self {
             data_offset: segment.offset,
@@ -37,19 +34,11 @@ impl Geometry {
         let size = self.fixed_size.unwrap_or(room);
         if size == 0 || size > room {
             let needed = self.data_offset.saturating_add(size.max(self.sector_size.into()));
-            return Err(Exit::Invalid.because(format_args!(
-                "too small: it has {store_size} bytes and the header needs at least {needed}; \
-                 if it is a header backup, give it with --header"
-            )));
+            return Err(Error::TooSmall { size: store_size, needed });
         }
         match size % u64::from(self.sector_size) {
             0 => Ok(size),
-            stray => Err(Exit::Invalid.because(format_args!(
-                "the data ends with {stray} stray bytes that do not fill a {}-byte sector; \
-                 grow the file or partition by {} bytes",
-                self.sector_size,
-                u64::from(self.sector_size) - stray
-            ))),
+            stray => Err(Error::StrayBytes { stray, sector_size: self.sector_size.into() }),
         }
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::failure::{Exit, Result};
+use super::error::{Error, Result};
 use crate::luks::Header;
 use crate::sys::Fd;
 use crate::sys::file::{is_still_at, lock_shared_within};
@@ -42,9 +42,7 @@ impl ReencryptionGuard {
                 return Ok(None);
             };
             // Shared, because copies of one image have one UUID.
-            lock_shared_within(&lock, REMOVAL_TIME).ok_or_else(|| {
-                Exit::Busy.because("cryptsetup is re-encrypting this volume; wait until it is done")
-            })??;
+            lock_shared_within(&lock, REMOVAL_TIME).ok_or(Error::Reencrypting)??;
             if is_still_at(&path, &lock)? {
                 return Ok(Some(Self { path, lock: Some(Fd::new(lock)) }));
             }
@@ -88,6 +86,6 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         file.as_file().lock().unwrap();
         let refusal = ReencryptionGuard::take_at(file.path().into()).unwrap_err();
-        assert!(refusal.message.contains("re-encrypting") && file.path().exists());
+        assert!(matches!(refusal, Error::Reencrypting) && file.path().exists());
     }
 }

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use nix::sys::stat::{major, minor};
 
+use super::error::{Error, Result};
 use super::guard::LOCK_DIRECTORY;
 use super::store::open_disk;
-use crate::failure::{Context, Exit, Result};
 use crate::luks::{self, Header, Source};
 use crate::sys::file::{FileId, lock_shared_within};
 
@@ -16,13 +16,13 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 /// The header with its keyslots, ready to unlock.
 pub fn read(path: &Path) -> Result<Header> {
-    while_locked(&open_disk(path, false, false)?, PATIENCE, Header::read)?.context(path.display())
+    while_locked(&open_disk(path, false, false)?, PATIENCE, Header::read)?.map_err(Error::at(path))
 }
 
 /// The description alone.
 pub fn describe(path: &Path) -> Result<Header> {
     while_locked(&open_disk(path, false, false)?, PATIENCE, Header::describe)?
-        .context(path.display())
+        .map_err(Error::at(path))
 }
 
 /// Whether overwriting this could destroy a volume, even one that we cannot open.
@@ -49,9 +49,7 @@ pub fn while_locked(
         }
     };
     if lock.as_ref().is_some_and(|lock| lock_shared_within(lock, patience).is_none()) {
-        return Err(
-            Exit::Busy.because("another program has locked the header; try again when it is done")
-        );
+        return Err(Error::HeaderLocked);
     }
     let header = read(file);
     if let Some(lock) = &lock {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use memmap2::{MmapMut, MmapRaw};
 
-use super::{Counters, Kind, Totals};
+use super::counters::{Counters, Kind, Totals};
 
 /// The most queue threads that a volume may have.
 pub const MAX_THREADS: usize = 32;

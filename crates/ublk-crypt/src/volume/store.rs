@@ -4,7 +4,6 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::stat::{major, minor};
@@ -12,18 +11,17 @@ use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use nix::sys::statvfs::{FsFlags, fstatvfs};
 use serde::{Deserialize, Serialize};
 
-use crate::failure::{Context, Exit, Failure, Result};
+use super::error::{Error, Result};
+use crate::error::IoContext;
 use crate::luks::Source;
 use crate::sys::file::{self, ByteLock, FileId};
-use crate::sys::{Fd, retry_for};
+use crate::sys::{Fd, wait_until};
 
 /// Held by every description that a ring writes to. The kernel keeps those open until the last
 /// write has landed, which can be well after their process is gone.
 const FENCE: ByteLock = ByteLock { start: 0, len: 1 };
 /// Held for as long as the volume is open. QEMU's image locks fall in this range too.
 const CLAIM: ByteLock = ByteLock { start: 1, len: 0 };
-
-const FENCE_PATIENCE: Duration = Duration::from_secs(120);
 
 /// How queues reach the store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,51 +71,46 @@ pub fn locate(device: &Path) -> PathBuf {
 
 /// Opens a regular file or block device, and refuses anything else before it could block.
 pub fn open_disk(path: &Path, write: bool, exclusive: bool) -> Result<File> {
-    let wrong = |problem: &str| {
-        Exit::WrongDevice.because(format_args!("{} {problem}; check the path", path.display()))
-    };
     let kind = match fs::metadata(path) {
         Err(error)
             if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
         {
-            return Err(wrong("does not exist"));
+            return Err(Error::Missing(path.into()));
         }
-        other => other.context(path.display())?.file_type(),
+        other => other.doing(path.display())?.file_type(),
     };
     if !kind.is_file() && !kind.is_block_device() {
-        return Err(wrong("is not a file or block device"));
+        return Err(Error::NotADisk(path.into()));
     }
     let flags = if exclusive && kind.is_block_device() { libc::O_EXCL } else { 0 };
     let opened = File::options().read(true).write(write).custom_flags(flags).open(path);
     opened.map_err(|error| match error.kind() {
         io::ErrorKind::ResourceBusy => in_use(path, "is mounted, mapped or open elsewhere"),
         io::ErrorKind::ReadOnlyFilesystem | io::ErrorKind::PermissionDenied if write => {
-            Exit::Denied.because(format_args!(
-                "cannot write to {}: {error}; --readonly opens it for reading",
-                path.display()
-            ))
+            Error::NotWritable { path: path.into(), source: error }
         }
-        _ => Failure::from(error)
-            .exit
-            .because(format_args!("cannot open {}: check that you may read it", path.display())),
+        kind => {
+            let advice = format!("cannot open {}: check that you may read it", path.display());
+            io::Error::new(kind, advice).into()
+        }
     })
 }
 
-fn in_use(path: &Path, how: &str) -> Failure {
-    Exit::Busy.because(format_args!("{} is in use: it {how}; close that first", path.display()))
+fn in_use(path: &Path, how: &str) -> Error {
+    Error::InUse { path: path.into(), how: how.into() }
 }
 
 impl Store {
     /// As with cryptsetup, a write-protected device is claimed read-only whatever was asked.
     pub fn claim(path: &Path, read_only: bool) -> Result<Self> {
         let probe = open_disk(path, false, false)?;
-        let on_read_only_mount =
-            probe.metadata()?.is_file() && fstatvfs(&probe)?.flags().contains(FsFlags::ST_RDONLY);
+        let on_read_only_mount = probe.metadata()?.is_file()
+            && fstatvfs(&probe).doing(path.display())?.flags().contains(FsFlags::ST_RDONLY);
         let read_only = read_only || on_read_only_mount || file::is_write_protected(&probe);
         let claim = open_disk(path, !read_only, true)?;
         if !CLAIM
             .try_take(&claim, !read_only)
-            .context(format_args!("cannot lock {}", path.display()))?
+            .doing(format_args!("cannot lock {}", path.display()))?
         {
             return Err(in_use(path, "is open in ublk-crypt, QEMU or another program"));
         }
@@ -185,21 +178,13 @@ impl Store {
         }
     }
 
-    /// Waits until no earlier queue can still write.
-    pub fn fence(&self) -> Result<()> {
-        retry_for(FENCE_PATIENCE, || {
-            FENCE.is_held_by_another(&self.claim).map(|held| (!held).then_some(())).transpose()
-        })
-        .ok_or_else(|| {
-            Exit::Busy.because(
-                "an earlier server's writes are stuck in the backing store; check that disk",
-            )
-        })??;
-        Ok(())
+    /// Waits until no earlier queue can still write, for as long as the store takes.
+    pub fn fence(&self) -> io::Result<()> {
+        wait_until(|| FENCE.is_held_by_another(&self.claim).map(|held| !held))
     }
 
     /// Makes durable all that any queue has written. No queue may be running.
-    pub fn flush(&self) -> Result<()> {
+    pub fn flush(&self) -> io::Result<()> {
         if !self.read_only {
             self.fence()?;
             self.claim.sync_data()?;
@@ -231,7 +216,7 @@ mod tests {
         let writer = store.open_for_queue(Access::Buffered).unwrap();
         std::thread::scope(|scope| {
             let fence = scope.spawn(|| store.fence());
-            std::thread::sleep(Duration::from_millis(100));
+            std::thread::sleep(std::time::Duration::from_millis(100));
             assert!(!fence.is_finished());
             drop(writer);
             fence.join().unwrap().unwrap();

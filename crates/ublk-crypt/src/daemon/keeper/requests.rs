@@ -130,7 +130,7 @@ impl Keeper {
             terminating: self.terminating,
             key_checksum: self.key.as_ref().map(VolumeKey::checksum),
         };
-        // Found out now, because a server that cannot start would fail the volume.
+        // VolumeInfo out now, because a server that cannot start would fail the volume.
         let wanted = handoff.record.tuning.cpus()?;
         let usable = |cpu| crate::sys::cpus::Cpus([cpu].into()).pin_this_thread().is_ok();
         if let Some(cpu) =
