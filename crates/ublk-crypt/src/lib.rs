@@ -1,16 +1,20 @@
 //! The parts of the `ublk-crypt` program. Each module imports only those listed after it:
-//! `cli`, `plugin`, `daemon`, `frontend`, `queue`, `volume`, `luks`, `secret`, `sys`, `failure`.
+//! `cli`, `boot`, `docker`, `volumes`, `unlock`, `daemon`, `frontend`, `queue`, `volume`, `luks`,
+//! `secret`, `sys`, `error`.
 //!
 //! This is not a stable interface. It is public for the tests, benchmarks and fuzzers.
 
+pub mod boot;
 pub mod cli;
 pub mod daemon;
+pub mod docker;
 pub mod error;
 pub mod failure;
 pub mod frontend;
 pub mod luks;
-pub mod plugin;
 pub mod queue;
 pub mod secret;
 pub mod sys;
+pub mod unlock;
 pub mod volume;
+pub mod volumes;

@@ -6,10 +6,10 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use super::args::Command;
-use super::crypttab::{self, Line};
 use super::output::tell;
 use super::unlock::Asking;
 use super::{open, parse};
+use crate::boot::crypttab::{self, Line};
 use crate::daemon::Name;
 use crate::daemon::systemd::{STOP_ORDER, STOP_SETTINGS, escape, escape_path, mount_units};
 use crate::failure::{Context, Exit, Result};

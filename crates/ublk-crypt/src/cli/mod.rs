@@ -3,7 +3,6 @@
 mod args;
 mod boot;
 mod control;
-mod crypttab;
 mod inspect;
 mod open;
 mod output;

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use clap::{Args, Subcommand, value_parser};
 
 use super::output::tell;
+use crate::docker;
 use crate::failure::Result;
-use crate::plugin::{Label, Settings, Size, Volumes, docker};
+use crate::volumes::{Label, Settings, Size, Volumes};
 
 #[derive(Args)]
 struct Folders {

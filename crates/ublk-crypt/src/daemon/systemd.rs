@@ -1,8 +1,6 @@
 //! Fitting in with systemd, where it runs.
 
-use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
 use std::process::Command;
 
@@ -14,12 +12,7 @@ pub(super) fn manages_us() -> bool {
 
 /// Tells a `Type=notify` unit that it has started.
 pub fn notify_ready() {
-    let Some(socket) = std::env::var_os("NOTIFY_SOCKET") else { return };
-    let address = match socket.as_bytes().strip_prefix(b"@") {
-        Some(name) => SocketAddr::from_abstract_name(name),
-        None => SocketAddr::from_pathname(&socket),
-    };
-    let _ = address.and_then(|address| UnixDatagram::unbound()?.send_to_addr(b"READY=1", &address));
+    let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
 }
 
 /// As `systemd-escape` does.

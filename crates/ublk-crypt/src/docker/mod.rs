@@ -12,11 +12,11 @@ use axum::{Json, Router};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Label, Volumes, private_folder};
 use crate::daemon::{log, systemd};
 use crate::failure::{Exit, Result};
 use crate::frontend::vhost_user::SocketSpec;
 use crate::sys::ExactPath;
+use crate::volumes::{Label, Volumes, private_folder};
 
 const RECONCILE_INTERVAL: Duration = Duration::from_secs(10);
 

@@ -1,6 +1,6 @@
 //! Encrypted volumes for container engines.
 //!
-//! [`Volumes`] manages them and knows nothing of HTTP; [`docker`] speaks the plugin protocol. No
+//! [`Volumes`] manages them and knows nothing of HTTP; `docker` speaks the plugin protocol. No
 //! state lives in this process, so it can be killed at any moment.
 //!
 //! ```text
@@ -12,7 +12,6 @@
 
 mod catalog;
 mod create;
-pub mod docker;
 mod keys;
 mod maintain;
 mod mount_table;
@@ -66,7 +65,7 @@ fn runtime_path(folder: &str, name: &Label) -> PathBuf {
     Path::new(RUNTIME).join(folder).join(&**name)
 }
 
-fn private_folder(path: &Path) -> Result<()> {
+pub(crate) fn private_folder(path: &Path) -> Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path).context(path.display())
 }
 

@@ -1,0 +1,1 @@
+//! Which sources of a key are tried, and in what order.
