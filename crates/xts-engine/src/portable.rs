@@ -4,7 +4,7 @@ use aes::cipher::{BlockCipherDecrypt, BlockCipherEncrypt, BlockSizeUser, KeyInit
 use aes::{Aes128, Aes192, Aes256};
 use xts_mode::{Xts128, get_tweak_default};
 
-use crate::{MIN_SECTOR, Pass};
+use crate::pass::{MIN_SECTOR, Pass};
 
 #[allow(clippy::large_enum_variant, reason = "a box would escape locked memory")]
 pub(crate) enum Keys {

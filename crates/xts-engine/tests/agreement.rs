@@ -91,6 +91,25 @@ proptest! {
 }
 
 #[test]
+#[cfg(all(feature = "arm", target_arch = "aarch64"))]
+fn an_arm_cpu_with_aes_gets_the_vector_back_end() {
+    let has_aes = std::arch::is_aarch64_feature_detected!("aes");
+    let expected = if has_aes { Backend::Armv8 } else { Backend::Portable };
+    assert_eq!(Xts::new(&[1; 64], 512).unwrap().backend(), expected);
+}
+
+#[test]
+fn every_back_end_has_a_name_and_runs_or_is_refused() {
+    let message = "neon".parse::<Backend>().unwrap_err().to_string();
+    for backend in Backend::ALL {
+        assert_eq!(backend.name().parse(), Ok(backend));
+        assert!(message.contains(backend.name()), "{message}");
+        let refusal = (!backend.is_available()).then_some(Error::Unavailable(backend));
+        assert_eq!(Xts::with_backend(&[1; 64], 512, backend).err(), refusal);
+    }
+}
+
+#[test]
 fn bad_parameters_are_errors() {
     assert_eq!(Xts::new(&[1; 16], 512).unwrap_err(), Error::KeyLength(16));
     for size in [0, 256, 1536, 8192] {

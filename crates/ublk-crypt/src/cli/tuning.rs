@@ -29,7 +29,7 @@ pub struct TuningArgs {
     #[arg(long, value_name = "BOOL")]
     pub realtime: Option<bool>,
     /// The cipher's instructions [default: the fastest that this CPU has]
-    #[arg(long, value_parser = ["vaes512", "vaes256", "aesni", "portable"])]
+    #[arg(long, value_parser = xts_engine::Backend::ALL.map(xts_engine::Backend::name))]
     pub engine: Option<String>,
 }
 

@@ -1,69 +1,13 @@
-//! The x86 back ends: one loop (`xts`) with its tweaks (`masks`), at three widths (`x86`).
+//! The back ends on a CPU's own AES instructions: one XTS loop (`sectors`) and one key schedule,
+//! over each architecture's way to cipher a group of blocks (`group`).
 
-mod masks;
+#[cfg(target_arch = "aarch64")]
+mod arm;
+mod group;
+mod keys;
 mod schedule;
-#[cfg(test)]
-mod software;
+mod sectors;
+#[cfg(target_arch = "x86_64")]
 mod x86;
-mod xts;
 
-use crate::{Backend, MIN_SECTOR, Pass};
-use schedule::Schedule;
-pub(crate) use x86::cpu_has;
-
-/// The XTS loop for one width, key size and direction. The offset and length are multiples of 512.
-type Kernel = unsafe fn(*const Schedule, u64, *const u8, *mut u8, usize);
-
-pub(crate) struct Keys {
-    schedule: Schedule,
-    encrypt: Kernel,
-    decrypt: Kernel,
-}
-
-impl Keys {
-    /// Returns `None` if the CPU lacks `backend`, so a `Keys` proves that its kernels can run.
-    pub(crate) fn new(data: &[u8], tweak: &[u8], sector: usize, backend: Backend) -> Option<Self> {
-        let [encrypt, decrypt] = match data.len() {
-            16 => x86::kernels::<10>(backend),
-            24 => x86::kernels::<12>(backend),
-            _ => x86::kernels::<14>(backend),
-        }?;
-        // SAFETY: every back end that has kernels includes AES-NI.
-        let schedule = unsafe { Schedule::new(data, tweak, sector) };
-        Some(Self { schedule, encrypt, decrypt })
-    }
-
-    /// # Safety
-    ///
-    /// The pointers of `pass` must be valid.
-    #[inline]
-    pub(crate) unsafe fn cipher<const ENCRYPT: bool>(&self, pass: Pass) {
-        let kernel = if ENCRYPT { self.encrypt } else { self.decrypt };
-        // SAFETY: the caller vouches for the pointers, and the kernel gets only aligned ranges.
-        unsafe {
-            if (pass.offset | pass.len as u64).is_multiple_of(MIN_SECTOR as u64) {
-                kernel(&self.schedule, pass.offset, pass.source, pass.target, pass.len);
-            } else {
-                self.cipher_ragged(kernel, pass);
-            }
-        }
-    }
-
-    /// Takes the ends that are not on a 512-byte boundary through a scratch buffer.
-    #[cold]
-    unsafe fn cipher_ragged(&self, kernel: Kernel, mut pass: Pass) {
-        let to_boundary = (pass.offset.wrapping_neg() % MIN_SECTOR as u64) as usize;
-        let head = pass.take(pass.len.min(to_boundary));
-        let body = pass.take(pass.len - pass.len % MIN_SECTOR);
-        // SAFETY: the three parts tile the caller's range. `body` and each unit are aligned.
-        unsafe {
-            kernel(&self.schedule, body.offset, body.source, body.target, body.len);
-            for end in [head, pass] {
-                end.through_scratch(MIN_SECTOR, |offset, unit| {
-                    let start = unit.as_mut_ptr();
-                    kernel(&self.schedule, offset, start, start, MIN_SECTOR);
-                });
-            }
-        }
-    }
-}
+pub(crate) use keys::Keys;

@@ -4,9 +4,9 @@
 
 use std::arch::x86_64::*;
 
-use super::x86::POLYNOMIAL;
-use super::xts::{REGISTERS, UNIT, Vector, each_register};
-use crate::BLOCK_SIZE;
+use super::vector::Vector;
+use crate::pass::BLOCK_SIZE;
+use crate::vector::group::{POLYNOMIAL, REGISTERS, UNIT, each_register};
 
 /// The tweaks of one group after another, combined with the first and last round keys.
 ///
@@ -14,9 +14,9 @@ use crate::BLOCK_SIZE;
 ///
 /// Every unsafe method needs the CPU features of the implementing type. The keys and the scratch
 /// space must outlive it.
-pub(super) trait Masks<V: Vector> {
-    /// Whether they need a seed for every unit, and not only for every sector.
-    const SEEDS_EACH_UNIT: bool;
+pub(super) trait Tweaks<V: Vector> {
+    /// Whether they must be given the first tweak of every unit, and not only of every sector.
+    const RESTARTS_EACH_UNIT: bool;
 
     /// Where in its unit a register's data lies.
     fn place(group: usize, register: usize) -> usize;
@@ -24,13 +24,13 @@ pub(super) trait Masks<V: Vector> {
     unsafe fn new(first: V, keys: OuterKeys<V>, scratch: *mut Scratch) -> Self;
     /// What to add to a register before the first round.
     unsafe fn opening(&self, register: usize) -> V;
-    /// Does one register's share of the work for the next group, whose first tweak is `next_seed`
+    /// Does one register's share of the work for the next group, whose first tweak is `restart`
     /// if there is one.
-    unsafe fn prepare(&mut self, register: usize, next_seed: Option<V>);
+    unsafe fn prepare(&mut self, register: usize, restart: Option<V>);
     /// The key for a register's last round.
     unsafe fn closing(&self, register: usize) -> V;
     /// Moves on to the next group.
-    unsafe fn advance(&mut self, next_seed: Option<V>);
+    unsafe fn advance(&mut self, restart: Option<V>);
 }
 
 const PAIRS: usize = REGISTERS / 2;
@@ -46,29 +46,29 @@ pub(super) struct OuterKeys<V> {
 
 /// Each register's tweaks advance on their own. A group is a multiple of eight blocks, so that
 /// takes byte shifts and one carry-less multiplication.
-pub(super) struct Abreast<V> {
+pub(super) struct RegisterTweaks<V> {
     tweaks: [V; REGISTERS],
     closing: [V; REGISTERS],
     keys: OuterKeys<V>,
 }
 
-impl<V: Vector> Abreast<V> {
-    /// Only AVX-512 has the registers to hold a seed and its tweaks beside a group.
-    const SEEDS_BETWEEN_ROUNDS: bool = V::LANES == 4;
+impl<V: Vector> RegisterTweaks<V> {
+    /// Only AVX-512 has the registers to hold a first tweak and those that follow it beside a group.
+    const RESTARTS_BETWEEN_ROUNDS: bool = V::LANES == 4;
 
     /// Those of the registers before this one must have been made.
     #[inline(always)]
-    unsafe fn tweaks_from_seed(&self, seed: V, register: usize) -> V {
+    unsafe fn tweaks_from(&self, first: V, register: usize) -> V {
         match register.checked_sub(8 / V::LANES) {
-            None if V::LANES == 1 && register == 0 => seed,
-            None => seed.times_rising_powers(register * V::LANES),
+            None if V::LANES == 1 && register == 0 => first,
+            None => first.times_rising_powers(register * V::LANES),
             Some(eight_blocks_back) => self.tweaks[eight_blocks_back].times_x8(),
         }
     }
 }
 
-impl<V: Vector> Masks<V> for Abreast<V> {
-    const SEEDS_EACH_UNIT: bool = false;
+impl<V: Vector> Tweaks<V> for RegisterTweaks<V> {
+    const RESTARTS_EACH_UNIT: bool = false;
 
     #[inline(always)]
     fn place(group: usize, register: usize) -> usize {
@@ -78,7 +78,7 @@ impl<V: Vector> Masks<V> for Abreast<V> {
     #[inline(always)]
     unsafe fn new(first: V, keys: OuterKeys<V>, _: *mut Scratch) -> Self {
         let mut this = Self { tweaks: [first; REGISTERS], closing: [first; REGISTERS], keys };
-        each_register!(register => this.tweaks[register] = this.tweaks_from_seed(first, register));
+        each_register!(register => this.tweaks[register] = this.tweaks_from(first, register));
         this
     }
 
@@ -88,11 +88,11 @@ impl<V: Vector> Masks<V> for Abreast<V> {
     }
 
     #[inline(always)]
-    unsafe fn prepare(&mut self, register: usize, next_seed: Option<V>) {
+    unsafe fn prepare(&mut self, register: usize, restart: Option<V>) {
         self.closing[register] = self.tweaks[register].xor(V::load(self.keys.last.cast()));
-        match next_seed {
-            Some(seed) if Self::SEEDS_BETWEEN_ROUNDS => {
-                self.tweaks[register] = self.tweaks_from_seed(seed, register).pinned();
+        match restart {
+            Some(first) if Self::RESTARTS_BETWEEN_ROUNDS => {
+                self.tweaks[register] = self.tweaks_from(first, register).pinned();
             }
             Some(_) => {}
             None => {
@@ -109,9 +109,9 @@ impl<V: Vector> Masks<V> for Abreast<V> {
     }
 
     #[inline(always)]
-    unsafe fn advance(&mut self, next_seed: Option<V>) {
-        if let Some(seed) = next_seed.filter(|_| !Self::SEEDS_BETWEEN_ROUNDS) {
-            each_register!(register => self.tweaks[register] = self.tweaks_from_seed(seed, register));
+    unsafe fn advance(&mut self, restart: Option<V>) {
+        if let Some(first) = restart.filter(|_| !Self::RESTARTS_BETWEEN_ROUNDS) {
+            each_register!(register => self.tweaks[register] = self.tweaks_from(first, register));
         }
     }
 }
@@ -119,7 +119,7 @@ impl<V: Vector> Masks<V> for Abreast<V> {
 /// For AES-NI with AVX2, which has too few registers for eight blocks and their tweaks, but can
 /// double two tweaks at once. So the two halves of a unit are ciphered side by side. Their
 /// tweaks are made in pairs, with the last round key added, and wait in memory.
-pub(super) struct Paired {
+pub(super) struct MemoryTweaks {
     pair: __m256i,
     /// For [`double`]. They also undo its effect on the key that is mixed into the pair.
     carries: [__m256i; 2],
@@ -139,8 +139,8 @@ unsafe fn double(pair: __m256i, carries: [__m256i; 2]) -> __m256i {
     _mm256_add_epi64(pair, pair).xor(_mm256_castpd_si256(_mm256_blendv_pd(clear, set, chooser)))
 }
 
-impl Masks<__m128i> for Paired {
-    const SEEDS_EACH_UNIT: bool = true;
+impl Tweaks<__m128i> for MemoryTweaks {
+    const RESTARTS_EACH_UNIT: bool = true;
 
     #[inline(always)]
     fn place(group: usize, register: usize) -> usize {
@@ -149,7 +149,7 @@ impl Masks<__m128i> for Paired {
 
     #[inline(always)]
     unsafe fn new(first: __m128i, keys: OuterKeys<__m128i>, scratch: *mut Scratch) -> Self {
-        let carry = __m256i::splat(_mm_set_epi64x(1, POLYNOMIAL));
+        let carry = __m256i::splat(_mm_set_epi64x(1, POLYNOMIAL as i64));
         let last_key = keys.last.cast::<__m256i>();
         let drift = double(*last_key, [_mm256_setzero_si256(), carry]).xor(*last_key);
         let mut this = Self {
@@ -171,11 +171,11 @@ impl Masks<__m128i> for Paired {
     }
 
     #[inline(always)]
-    unsafe fn prepare(&mut self, register: usize, next_seed: Option<__m128i>) {
-        self.pair = match next_seed {
+    unsafe fn prepare(&mut self, register: usize, restart: Option<__m128i>) {
+        self.pair = match restart {
             _ if register % 2 == 1 => return,
-            Some(seed) if register == 0 => {
-                _mm256_setr_m128i(seed, seed.next_group().next_group()).xor(*self.last_key)
+            Some(first) if register == 0 => {
+                _mm256_setr_m128i(first, first.next_group().next_group()).xor(*self.last_key)
             }
             _ => double(self.pair, self.carries),
         }

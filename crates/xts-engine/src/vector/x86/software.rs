@@ -5,11 +5,13 @@ use std::{array, mem};
 
 use aes::hazmat;
 
-use super::masks::Abreast;
-use super::x86::sse_kernels;
-use super::xts::{Vector, cipher};
-use super::{Kernel, Keys, Schedule};
-use crate::{Backend, Xts};
+use super::kernels::{InRegisters, sse_kernels};
+use super::vector::Vector;
+use crate::backend::Backend;
+use crate::pass::Pass;
+use crate::portable;
+use crate::vector::keys::Keys;
+use crate::vector::sectors::{Kernel, cipher};
 
 #[derive(Clone, Copy)]
 struct Software([u128; 4]);
@@ -92,30 +94,33 @@ impl Vector for Software {
 /// These are the loops that a test machine may never choose for itself.
 #[test]
 fn four_lanes_and_plain_sse_agree_with_the_portable_back_end() {
-    assert!(Backend::AesNi.is_available(), "the key schedule needs AES-NI");
-    check([cipher::<Software, Abreast<_>, 14, true>, cipher::<Software, Abreast<_>, 14, false>]);
+    check([cipher::<InRegisters<Software, 14, true>>, cipher::<InRegisters<Software, 14, false>>]);
     check(sse_kernels::<14>());
 }
 
-fn check([encrypt, decrypt]: [Kernel; 2]) {
+fn check(kernels: [Kernel; 2]) {
     let key: Vec<u8> = (0..64).collect();
     for sector_size in [512, 1024, 2048, 4096] {
-        let reference = Xts::with_backend(&key, sector_size, Backend::Portable).unwrap();
-        // SAFETY: the caller checked for AES-NI.
-        let schedule = unsafe { Schedule::new(&key[..32], &key[32..], sector_size) };
-        let checked = Xts(mem::MaybeUninit::new(crate::State {
-            keys: crate::Keys::Vector(Keys { schedule, encrypt, decrypt }),
-            backend: Backend::AesNi,
-            sector_size,
-        }));
+        let (data_key, tweak_key) = key.split_at(32);
+        let reference = portable::Keys::new(data_key, tweak_key);
+        let keys = Keys::new(data_key, tweak_key, sector_size, Backend::AesNi);
+        let checked = keys.expect("the key schedule needs AES-NI").with_kernels(kernels);
         for offset in [0, 16, 3584, (1 << 41) - 1024, u64::MAX - 65535] {
             for len in [16, 512, 2064, 4608, 9 * 4096, 13 * 4096 + 48] {
                 let plain: Vec<u8> = (0..len).map(|index| (index % 251) as u8).collect();
                 let (mut expected, mut actual) = (plain.clone(), plain.clone());
-                reference.encrypt(offset, &mut expected);
-                checked.encrypt(offset, &mut actual);
+                let in_place = |data: &mut [u8]| {
+                    let target = data.as_mut_ptr();
+                    Pass { offset, source: target, target, len }
+                };
+                // SAFETY: each pass covers exactly one live vector.
+                unsafe {
+                    reference.cipher(true, sector_size, in_place(&mut expected));
+                    checked.cipher::<true>(in_place(&mut actual));
+                }
                 assert!(actual == expected, "{len} bytes at {offset}, sector {sector_size}");
-                checked.decrypt(offset, &mut actual);
+                // SAFETY: the pass covers exactly `actual`.
+                unsafe { checked.cipher::<false>(in_place(&mut actual)) };
                 assert!(actual == plain, "{len} bytes at {offset}, sector {sector_size}");
             }
         }

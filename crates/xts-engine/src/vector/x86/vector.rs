@@ -1,57 +1,36 @@
-//! [`Vector`] for 128-, 256- and 512-bit registers, and the choice among them.
+//! [`Vector`], for 128-, 256- and 512-bit registers.
 
 #![allow(unsafe_op_in_unsafe_fn, reason = "each body is intrinsics under the trait's one contract")]
 
 use std::arch::x86_64::*;
 
-use super::masks::{Abreast, Paired};
-use super::xts::{Vector, cipher};
-use super::{Kernel, Schedule};
-use crate::Backend;
+use crate::vector::group::POLYNOMIAL;
 
-/// `x^128` in the field: what a bit shifted out at the top adds at the bottom.
-pub(super) const POLYNOMIAL: i64 = 0x87;
+/// A register of AES blocks, one per lane.
+///
+/// # Safety
+///
+/// Every method needs the CPU features of the implementing type, and valid pointers.
+pub(super) trait Vector: Copy {
+    const LANES: usize;
 
-pub(crate) fn cpu_has(backend: Backend) -> bool {
-    use std::is_x86_feature_detected as has;
-    match backend {
-        Backend::Vaes512 => cpu_has(Backend::Vaes256) && has!("avx512f") && has!("avx512bw"),
-        Backend::Vaes256 => {
-            cpu_has(Backend::AesNi) && has!("avx2") && has!("vaes") && has!("vpclmulqdq")
-        }
-        Backend::AesNi => has!("aes") && has!("pclmulqdq"),
-        Backend::Portable => false,
-    }
-}
-
-/// Compiles the loop with the given CPU features, to encrypt and to decrypt.
-macro_rules! compile {
-    ($vector:ty, $masks:ty, $features:literal) => {{
-        #[target_feature(enable = $features)]
-        unsafe fn kernel<const ROUNDS: usize, const ENCRYPT: bool>(
-            schedule: *const Schedule,
-            offset: u64,
-            source: *const u8,
-            target: *mut u8,
-            len: usize,
-        ) {
-            cipher::<$vector, $masks, ROUNDS, ENCRYPT>(schedule, offset, source, target, len)
-        }
-        [kernel::<ROUNDS, true> as Kernel, kernel::<ROUNDS, false>]
-    }};
-}
-
-pub(super) fn kernels<const ROUNDS: usize>(backend: Backend) -> Option<[Kernel; 2]> {
-    cpu_has(backend).then(|| match backend {
-        Backend::Vaes512 => compile!(__m512i, Abreast<_>, "avx512f,avx512bw,vaes,vpclmulqdq"),
-        Backend::Vaes256 => compile!(__m256i, Abreast<_>, "avx2,vaes,vpclmulqdq"),
-        _ if is_x86_feature_detected!("avx2") => compile!(__m128i, Paired, "avx2,aes,pclmulqdq"),
-        _ => sse_kernels::<ROUNDS>(),
-    })
-}
-
-pub(super) fn sse_kernels<const ROUNDS: usize>() -> [Kernel; 2] {
-    compile!(__m128i, Abreast<_>, "aes,pclmulqdq")
+    unsafe fn load(source: *const u8) -> Self;
+    unsafe fn store(self, target: *mut u8);
+    /// Puts one block in every lane.
+    unsafe fn splat(block: __m128i) -> Self;
+    /// Lane `i` holds the number `first + i * step`.
+    unsafe fn count(first: u64, step: u64) -> Self;
+    unsafe fn xor(self, other: Self) -> Self;
+    unsafe fn round<const ENCRYPT: bool>(self, key: Self) -> Self;
+    unsafe fn last_round<const ENCRYPT: bool>(self, key: Self) -> Self;
+    /// Multiplies lane `i` by `x^(power + i)`, for powers below 8.
+    unsafe fn times_rising_powers(self, power: usize) -> Self;
+    /// Multiplies every lane by `x^8`.
+    unsafe fn times_x8(self) -> Self;
+    /// Multiplies every lane by `x^(8 * LANES)`, which moves a tweak on by one group.
+    unsafe fn next_group(self) -> Self;
+    /// The same value, which the compiler must have computed by this point.
+    unsafe fn pinned(self) -> Self;
 }
 
 /// The methods that differ between widths only in the names of their intrinsics.
@@ -89,19 +68,20 @@ macro_rules! lanewise {
         #[inline(always)]
         unsafe fn times_rising_powers(self, power: usize) -> Self {
             let carries = $bits_down(self, Self::shifts(64 - power as i64, -1));
-            let wrapped = $multiply::<0x01>(carries, Self::splat(_mm_set_epi64x(0, POLYNOMIAL)));
+            let wrapped =
+                $multiply::<0x01>(carries, Self::splat(_mm_set_epi64x(0, POLYNOMIAL as i64)));
             $bits_up(self, Self::shifts(power as i64, 1)).xor($bytes_up::<8>(carries)).xor(wrapped)
         }
 
         #[inline(always)]
         unsafe fn times_x8(self) -> Self {
-            let polynomial = Self::splat(_mm_set_epi64x(0, POLYNOMIAL));
+            let polynomial = Self::splat(_mm_set_epi64x(0, POLYNOMIAL as i64));
             $bytes_up::<1>(self).xor($multiply::<0>($bytes_down::<15>(self), polynomial))
         }
 
         #[inline(always)]
         unsafe fn next_group(self) -> Self {
-            let polynomial = Self::splat(_mm_set_epi64x(0, POLYNOMIAL));
+            let polynomial = Self::splat(_mm_set_epi64x(0, POLYNOMIAL as i64));
             let carries = $bytes_down::<{ 16 - Self::LANES as i32 }>(self);
             $bytes_up::<{ Self::LANES as i32 }>(self).xor($multiply::<0>(carries, polynomial))
         }
