@@ -1,10 +1,11 @@
 # shellcheck shell=bash
-# Shared by the scripts: paths, root and package installation.
+# Shared by the scripts: paths, root, package installation and building for Arm.
 
 repo=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 # shellcheck disable=SC2034
 target=${CARGO_TARGET_DIR:-$repo/target}
 PATH=$PATH:/usr/sbin:/sbin
+host_architecture=$(dpkg --print-architecture)
 
 die() {
     echo "${0##*/}: $*" >&2
@@ -32,6 +33,22 @@ need_packages() {
 
 need_build_packages() {
     need_packages build-essential pkg-config libclang-dev cryptsetup-bin
+}
+
+# Points cargo at a Debian architecture: this host's, or arm64 from any host. Sets `release` to the
+# folder of its programs, `binutils` to the prefix of its tools, and `emulator` to what runs them.
+# shellcheck disable=SC2034
+build_for() {
+    need_build_packages
+    release=$target/release binutils='' emulator=()
+    [ "$1" != "$host_architecture" ] || return 0
+    [ "$1" = arm64 ] || die "cannot build for $1 here; choose arm64 or this host's $host_architecture"
+    need_packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
+    export CARGO_BUILD_TARGET=aarch64-unknown-linux-gnu QEMU_LD_PREFIX=/usr/aarch64-linux-gnu
+    export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
+    [ -d "$(rustc --print target-libdir --target $CARGO_BUILD_TARGET)" ] ||
+        rustup target add $CARGO_BUILD_TARGET >&2
+    release=$target/$CARGO_BUILD_TARGET/release binutils=aarch64-linux-gnu- emulator=(qemu-aarch64)
 }
 
 # Succeeds if this host can run both ublk and dm-crypt.
