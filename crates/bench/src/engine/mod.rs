@@ -11,12 +11,11 @@ use xts_engine::Backend;
 
 use crate::report::{Report, Summary};
 use crate::{Settings, host};
-use peers::Cipher;
+use peers::{Cipher, OURS};
 
 const SAMPLE_TIME: Duration = Duration::from_millis(1);
 /// Several times any last-level cache that one core can use.
 const COLD_BYTES: usize = 512 << 20;
-const OURS: &str = "xts-engine";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Placement {

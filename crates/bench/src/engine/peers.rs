@@ -10,6 +10,8 @@ use libloading::Library;
 use xts_engine::{Backend, Xts};
 use xts_mode::{Xts128, get_tweak_default};
 
+pub const OURS: &str = "xts-engine";
+
 pub trait Cipher {
     /// # Safety
     ///
@@ -23,7 +25,7 @@ pub fn all(
     encrypt: bool,
 ) -> Result<Vec<(&'static str, Box<dyn Cipher>)>> {
     let mut sides: Vec<(_, Box<dyn Cipher>)> =
-        vec![(super::OURS, Box::new((Xts::new(key, sector)?, encrypt)))];
+        vec![(OURS, Box::new((Xts::new(key, sector)?, encrypt)))];
     // aws-lc has no AES-128-XTS.
     if key.len() == 64 {
         sides.push(("aws-lc", Box::new(Evp::new(aws_lc(), key, sector, encrypt)?)));
