@@ -1,3 +1,13 @@
 //! Volumes at boot: the crypttab, and the systemd units made from it.
 
-pub mod crypttab;
+mod agent;
+mod crypttab;
+mod error;
+mod table;
+mod units;
+
+pub use agent::Agent;
+pub use crypttab::Line;
+pub use error::Error;
+pub use table::Table;
+pub use units::write_units;

@@ -11,10 +11,11 @@ use super::tuning::{TuningArgs, block_size};
 use super::unlock::UnlockArgs;
 use crate::daemon::Name;
 use crate::daemon::open::{Frontend, Plan, open};
-use crate::failure::{Context, Result};
+use crate::failure::{Context, Failure, Result};
 use crate::frontend::ublk;
 use crate::frontend::vhost_user::SocketSpec;
 use crate::sys::ExactPath;
+use crate::unlock::{self, Prompt};
 use crate::volume::{Location, Policy, header, open_disk};
 
 #[derive(Args)]
@@ -78,15 +79,21 @@ fn mode(text: &str) -> Result<u32, &'static str> {
 }
 
 pub fn run(arguments: OpenArgs) -> Result<()> {
+    let subject = arguments.device.display().to_string();
+    let (keys, mut console) = (arguments.unlock.policy(), arguments.unlock.console(&subject));
+    run_with(arguments, &keys, &mut console)
+}
+
+/// Takes the key as `keys` and `prompt` say, whatever the arguments do.
+pub fn run_with(arguments: OpenArgs, keys: &unlock::Policy, prompt: &mut dyn Prompt) -> Result<()> {
     let (device, unlock) = (&arguments.device, &arguments.unlock);
     let location = Location::new(device, unlock.header.as_deref())?;
-    let subject = device.display().to_string();
     let Some(name) = arguments.name.filter(|_| !arguments.test_passphrase) else {
         open_disk(&location.device, false, false)?;
         let path = location.header_path();
         let header = header::read(path)?;
         header.check_supported().context(path.display())?;
-        return unlock.test(&header, &subject);
+        return Ok(keys.test(&header, prompt)?);
     };
     let frontend = match &arguments.vhost_user {
         Some(socket) => Frontend::VhostUser(SocketSpec {
@@ -115,6 +122,6 @@ pub fn run(arguments: OpenArgs) -> Result<()> {
         frontend,
         foreground: arguments.foreground,
     };
-    let path = open(plan, |header| unlock.volume_key(header, &subject))?;
+    let path = open(plan, |header| keys.volume_key(header, prompt).map_err(Failure::from))?;
     print(format_args!("{}\n", path.display()))
 }

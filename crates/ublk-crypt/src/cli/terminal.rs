@@ -27,7 +27,12 @@ pub fn controlling_terminal() -> io::Result<File> {
     File::options().read(true).write(true).open("/dev/tty")
 }
 
-pub fn ask_secret(terminal: &File, prompt: &str, limit: Option<Duration>) -> Result<Secret> {
+/// `None` if the time runs out, or the input ends.
+pub fn ask_secret(
+    terminal: &File,
+    prompt: &str,
+    limit: Option<Duration>,
+) -> io::Result<Option<Secret>> {
     // Held back until echo is on again, and then delivered as usual.
     let usual_mask = SigSet::thread_get_mask()?;
     let signals =
@@ -50,10 +55,7 @@ pub fn ask_secret(terminal: &File, prompt: &str, limit: Option<Duration>) -> Res
     tcsetattr(terminal, SetArg::TCSANOW, &usual)?;
     say("\n")?;
     usual_mask.thread_set_mask()?;
-    match line? {
-        Some((passphrase, terminated)) if terminated || !passphrase.is_empty() => Ok(passphrase),
-        _ => Err(Exit::Invalid.because("no passphrase was entered")),
-    }
+    Ok(line?.filter(|(line, terminated)| *terminated || !line.is_empty()).map(|(line, _)| line))
 }
 
 pub fn confirm(input: io::Result<File>, question: &str) -> Result<()> {

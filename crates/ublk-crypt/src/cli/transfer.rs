@@ -9,8 +9,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use xts_engine::Backend;
 
+use super::console::Asking;
 use super::terminal;
-use super::unlock::{Asking, UnlockArgs};
+use super::unlock::UnlockArgs;
 use crate::daemon::open::check_not_abandoned;
 use crate::failure::{Context, Exit, Result};
 use crate::frontend::stream;
@@ -195,5 +196,6 @@ _ if kind.is_dir() => Some("the input is a folder".into()),
     let volume = unlocked(&claimed, &unlock, device)?;
     widen_pipe(&input);
     let bar = terminal::byte_progress(len);
-    on_locked_stack(|| stream::import(&volume, input, |done| bar.set_position(done)))?.map(drop)
+    on_locked_stack(|| stream::import(&volume, input, |done| bar.set_position(done)))??;
+    Ok(())
 }

@@ -8,10 +8,11 @@ use std::path::PathBuf;
 
 use clap::{Args, value_parser};
 
+use super::console::Asking;
 use super::output::tell;
 use super::status;
 use super::tuning::block_size;
-use super::unlock::{Asking, UnlockArgs};
+use super::unlock::UnlockArgs;
 use crate::daemon::open::{Frontend, Plan, open};
 use crate::daemon::{Name, Tuning, VolumeInfo, commands, registry};
 use crate::failure::{Exit, Result};
@@ -149,7 +150,10 @@ pub fn delete(number: Option<u32>, force: bool) -> Result<()> {
     let outcomes: Vec<_> =
         numbered(number)?.iter().map(|found| commands::close(found.name(), force)).collect();
     outcomes.iter().flatten().flatten().for_each(|note| tell(note));
-    outcomes.into_iter().try_for_each(|outcome| outcome.map(drop))
+    for outcome in outcomes {
+        outcome?;
+    }
+    Ok(())
 }
 
 fn print_list(volumes: &[VolumeInfo]) -> Result<()> {

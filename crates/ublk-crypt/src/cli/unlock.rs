@@ -1,18 +1,14 @@
-//! From cryptsetup's unlocking options to a volume key.
+//! cryptsetup's unlocking options.
 
-use std::fs::File;
-use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use clap::Args;
 
-use super::output::tell;
-use super::passphrase::{from_keyring, open_key_file, unreadable};
-use super::terminal;
-use crate::failure::{Exit, Result};
-use crate::luks::{self, Header, Keyslot, VolumeKey};
-use crate::secret::{Secret, keyring};
-use crate::volume::LOCK_DIRECTORY;
+use super::console::{Asking, Console};
+use crate::failure::Result;
+use crate::luks::{Header, VolumeKey};
+use crate::unlock::{Extent, GivenKey, Policy, Tokens};
 
 #[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Unlocking")]
@@ -76,153 +72,53 @@ pub struct UnlockArgs {
     pub ignored: u8,
     #[arg(skip)]
     pub asking: Asking,
-    #[arg(skip)]
-    pub at_boot: bool,
-}
-
-/// Where a passphrase comes from when no option gives one.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Asking {
-    #[default]
-    Stdin,
-    /// Standard input carries data.
-    Terminal,
-    /// systemd's password agents.
-    Agent,
-    Nobody,
 }
 
 impl UnlockArgs {
     /// `subject` names the volume in a prompt.
     pub fn volume_key(&self, header: &Header, subject: &str) -> Result<VolumeKey> {
-        self.check(header)?;
-        if let Some(key) = self.given_volume_key(header)? {
-            return Ok(header.check_volume_key(key)?);
-        }
-        let slots = header.candidates(self.key_slot)?;
-        match self.try_tokens(header, &slots) {
-            Some(key) => Ok(key),
-            None if self.token_only => Err(Exit::Invalid
-                .because("no luks2-keyring token opens the volume; is its key in the keyring?")),
-            None => self.try_passphrases(&slots, subject).or_else(|failure| {
-                if self.asking != Asking::Agent
-                    || self.key_file.is_none()
-                    || failure.exit == Exit::NoMemory
-                {
-                    return Err(failure);
-                }
-                // A lost key file should not keep the machine from booting.
-                tell(&failure.message);
-                Self { key_file: None, ..self.clone() }.try_passphrases(&slots, subject)
-            }),
+        Ok(self.policy().volume_key(header, &mut self.console(subject))?)
+    }
+
+    pub fn policy(&self) -> Policy {
+        let volume_key_file = |path| GivenKey::VolumeKeyFile { path, bits: self.key_size };
+        let key_file = |path: PathBuf| match path == Path::new("-") {
+            true => GivenKey::Input,
+            false => GivenKey::File(path),
+        };
+        let given = [
+            self.volume_key_keyring.clone().map(GivenKey::VolumeKeyInKeyring),
+            self.volume_key_file.clone().map(volume_key_file),
+            self.key_description.clone().map(GivenKey::Keyring),
+            self.key_file.clone().map(key_file),
+        ];
+        let usual = Policy::default();
+        Policy {
+            key: given.into_iter().flatten().next(),
+            extent: self.extent(),
+            tokens: Tokens { id: self.token_id, only: self.token_only },
+            tries: self.tries.unwrap_or(usual.tries),
+            key_slot: self.key_slot,
+            luks_version: self.kind.as_ref().and_then(|kind| kind["luks".len()..].parse().ok()),
+            ..usual
         }
     }
 
-    /// As with cryptsetup, this alone accepts an unbound keyslot, and only if it is named.
-    pub fn test(&self, header: &Header, subject: &str) -> Result<()> {
-        match header.keyslots.iter().find(|slot| Some(slot.id) == self.key_slot && !slot.bound) {
-            Some(unbound) => {
-                self.check(header).and_then(|()| self.try_passphrases(&[unbound], subject))
-            }
-            None => self.volume_key(header, subject),
-        }
-        .map(drop)
-    }
-
-    fn check(&self, header: &Header) -> Result<()> {
-        header.check_supported()?;
-        if self
-            .kind
-            .as_ref()
-            .is_some_and(|kind| kind != "luks" && *kind != format!("luks{}", header.version))
-        {
-            return Err(Exit::Invalid
-                .because(format_args!("this is a LUKS{} volume; change --type", header.version)));
-        }
-        header.warning.as_deref().map(tell);
-        Ok(())
-    }
-
-    fn given_volume_key(&self, header: &Header) -> Result<Option<Secret>> {
-        if let Some(description) = &self.volume_key_keyring {
-            return from_keyring(description).map(Some);
-        }
-        let Some(path) = &self.volume_key_file else { return Ok(None) };
-        let size = header.key_size().or(self.key_size.map(|bits| bits / 8));
-        let (key, _) =
-            Secret::read(open_key_file(path)?, size.unwrap_or(64).min(64) as usize, None)
-                .map_err(unreadable(path))?;
-        match size {
-            Some(size) if key.len() != size as usize => Err(Exit::Invalid.because(format_args!(
-                "{} is shorter than the volume key's {size} bytes",
-                path.display()
-            ))),
-            _ => Ok(Some(key)),
+    pub fn console<'a>(&self, subject: &'a str) -> Console<'a> {
+        Console {
+            subject,
+            asking: self.asking,
+            is_key_file: self.key_file.as_deref() == Some(Path::new("-")),
+            extent: self.extent(),
+            timeout: self.timeout.filter(|&seconds| seconds > 0).map(Duration::from_secs),
         }
     }
 
-    fn try_tokens(&self, header: &Header, slots: &[&Keyslot]) -> Option<VolumeKey> {
-        // A key that the user names goes before any token.
-        let named = self.key_file.is_some() || self.key_description.is_some();
-        let wanted = |id| self.token_id.map_or(!named || self.token_only, |only| only == id);
-        header.tokens.iter().filter(|token| wanted(token.id)).find_map(|token| {
-            let passphrase = keyring::read(token.key_description.as_ref()?).ok()?;
-            let its_slots: Vec<_> =
-                slots.iter().copied().filter(|slot| token.keyslots.contains(&slot.id)).collect();
-            self.unlock(&its_slots, &passphrase).ok()
-        })
-    }
-
-    fn try_passphrases(&self, slots: &[&Keyslot], subject: &str) -> Result<VolumeKey> {
-        let most = self.tries.unwrap_or(3);
-        let mut tries = 0;
-        loop {
-            let (passphrase, typed) = self.passphrase(subject, tries == 0)?;
-            tries += 1;
-            match self.unlock(slots, &passphrase) {
-                Err(error @ luks::Error::WrongPassphrase { .. }) if typed && tries < most => {
-                    tell(&error.to_string())
-                }
-                Err(error @ luks::Error::WrongPassphrase { .. }) => {
-                    return Err(
-                        Exit::Denied.because(format_args!("{error}; {}", hint(&passphrase)))
-                    );
-                }
-                other => return Ok(other?),
-            }
+    fn extent(&self) -> Extent {
+        Extent {
+            offset: self.keyfile_offset.unwrap_or(0),
+            size: self.keyfile_size.unwrap_or(0),
+            may_be_shorter: false,
         }
-    }
-
-    fn unlock(&self, slots: &[&Keyslot], passphrase: &[u8]) -> Result<VolumeKey, luks::Error> {
-        let _turn = self.at_boot.then(wait_for_turn).transpose()?;
-        let spinner = terminal::spinner();
-        luks::unlock(slots, passphrase, |slot| {
-            spinner.set_message(format!("Trying keyslot {}", slot.id))
-        })
-    }
-}
-
-/// Volumes open together at boot, and each keyslot may need most of the memory. This is the lock
-/// that systemd-cryptsetup takes for the same reason.
-fn wait_for_turn() -> io::Result<File> {
-    std::os::unix::fs::DirBuilderExt::mode(std::fs::DirBuilder::new().recursive(true), 0o700)
-        .create(LOCK_DIRECTORY)?;
-    let lock = File::create(format!("{LOCK_DIRECTORY}/LN_memory-hard-access"))?;
-    lock.lock()?;
-    Ok(lock)
-}
-
-fn hint(passphrase: &[u8]) -> &'static str {
-    match passphrase {
-        [0xef, 0xbb, 0xbf, ..] | [0xff, 0xfe, ..] => {
-            "it starts with a byte order mark, which counts as part of it"
-        }
-        [.., b'\r', b'\n'] | [.., b'\r'] => {
-            "it ends with a Windows newline, which counts as part of it"
-        }
-        [.., b'\n'] => {
-            "the key file ends with a newline, which counts as part of it (`printf %s` writes none)"
-        }
-        _ => "check it and try again",
     }
 }

@@ -1,1 +1,16 @@
 //! Which sources of a key are tried, and in what order.
+
+mod credential;
+mod error;
+mod key_file;
+mod keyslots;
+mod policy;
+mod prompt;
+mod tokens;
+
+pub use credential::read_credential;
+pub use error::Error;
+pub use key_file::Extent;
+pub use policy::{GivenKey, Policy};
+pub use prompt::{Answer, Prompt, Question, output_of};
+pub use tokens::Tokens;
