@@ -1,20 +1,26 @@
 //! `volume-plugin` and `volume`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use clap::{Args, Subcommand, value_parser};
 
 use super::output::tell;
-use crate::docker;
-use crate::failure::Result;
-use crate::volumes::{Label, Settings, Size, Volumes};
+use crate::daemon::THIS_PROGRAM;
+use crate::docker::{self, Engine, Keys, Plugin, Policy};
+use crate::failure::{Exit, Result};
+use crate::volumes::{Catalog, Config, Cryptsetup, Label, Linux, Size};
+
+const RUNTIME_DIR: &str = "/run/ublk-crypt-plugin";
+/// Where `volume grow` and `rekey` find the credentials of the running plugin.
+const UNIT_CREDENTIALS: &str = "/run/credentials/ublk-crypt-plugin.service";
 
 #[derive(Args)]
 struct Folders {
     /// Where volumes are kept
     #[arg(long, global = true, value_name = "DIR", default_value = "/var/lib/ublk-crypt/volumes")]
     data_dir: PathBuf,
-    /// Where key files are kept
+    /// Where key files and sockets are kept
     #[arg(long, global = true, value_name = "DIR", default_value = "/etc/ublk-crypt/keys")]
     key_dir: PathBuf,
     /// The memory that a new keyslot takes to open
@@ -23,15 +29,24 @@ struct Folders {
 }
 
 impl Folders {
-    fn volumes(self, default_key: Option<Label>, adoptable: Vec<PathBuf>) -> Result<Volumes> {
-        let Self { data_dir, key_dir, kdf_memory: kdf_mib } = self;
-        Volumes::new(Settings {
-            data_dir: std::path::absolute(data_dir)?,
-            key_dir: std::path::absolute(key_dir)?,
-            kdf_mib,
-            default_key,
-            adoptable,
-        })
+    fn plugin(self, policy: Policy) -> Result<Plugin> {
+        if !nix::unistd::geteuid().is_root() {
+            return Err(Exit::Denied.because("container volumes need root; use sudo"));
+        }
+        let config = Config {
+            data_dir: self.data_dir,
+            runtime_dir: RUNTIME_DIR.into(),
+            device_prefix: "volume-",
+            draft_prefix: "draft-",
+            cryptsetup: Cryptsetup { program: "cryptsetup".into(), kdf_mib: self.kdf_memory },
+        };
+        let catalog = Catalog::new(config, Arc::new(Linux { program: THIS_PROGRAM.into() }))?;
+        let credentials = std::env::var_os("CREDENTIALS_DIRECTORY");
+        let keys = Keys {
+            folder: std::path::absolute(self.key_dir)?,
+            credentials: credentials.unwrap_or(UNIT_CREDENTIALS.into()).into(),
+        };
+        Ok(Plugin::new(catalog, keys, Path::new(RUNTIME_DIR).join("users"), policy)?)
     }
 }
 
@@ -45,7 +60,7 @@ pub struct PluginArgs {
     /// Let `-o adopt=` name this LUKS file or device, or any in this folder; may be repeated
     #[arg(long, value_name = "PATH")]
     allow_adopt: Vec<PathBuf>,
-    /// Where to listen
+    /// Where to listen, unless systemd passes a socket
     #[arg(long, default_value = "/run/docker/plugins/ublk-crypt.sock")]
     socket: PathBuf,
 }
@@ -64,21 +79,34 @@ enum Change {
     Grow { name: Label, size: Size },
     /// Add the key named KEY, test it, and then remove the old one
     Rekey { name: Label, key: Label },
+    /// Say which ENGINE owns a volume, and so may remove it: docker or podman
+    Assign { name: Label, engine: Engine },
 }
 
 pub fn serve(arguments: PluginArgs) -> Result<()> {
-    docker::serve(
-        arguments.folders.volumes(arguments.default_key, arguments.allow_adopt)?,
-        &arguments.socket,
-    )
+    let policy = Policy { default_key: arguments.default_key, adoptable: arguments.allow_adopt };
+    Ok(docker::serve(arguments.folders.plugin(policy)?, &arguments.socket)?)
 }
 
 pub fn change(arguments: VolumeArgs) -> Result<()> {
-    let volumes = arguments.folders.volumes(None, Vec::new())?;
-    let note = match arguments.change {
-        Change::Grow { name, size } => volumes.grow(&name, size),
-        Change::Rekey { name, key } => volumes.rekey(&name, key),
-    }?;
-    note.as_deref().map(tell);
+    let plugin = arguments.folders.plugin(Policy::default())?;
+    match arguments.change {
+        Change::Grow { name, size } => {
+            if !plugin.grow(&name, size)? {
+                tell(
+                    "this kernel cannot resize a live ublk device; the volume will grow when it is next mounted",
+                );
+            }
+        }
+        Change::Rekey { name, key } => {
+            for old in plugin.rekey(&name, key)? {
+                tell(&format!(
+                    "{name} has a new key, and the old key {old} may still open it, but is not \
+                     available; use cryptsetup luksKillSlot"
+                ));
+            }
+        }
+        Change::Assign { name, engine } => plugin.assign(&name, engine)?,
+    }
     Ok(())
 }

@@ -1,134 +1,214 @@
-//! Which volumes exist, and what is stored beside each.
+//! Which volumes exist, and the lock that every change to one is made under.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use serde::{Deserialize, Serialize};
+use super::cryptsetup::Cryptsetup;
+use super::error::{Error, Result};
+use super::files::{labels_in, private_folder};
+use super::host::{Device, Host};
+use super::label::Label;
+use super::metadata::{IMAGE, Metadata};
+use super::mount_table::MountTable;
+use crate::daemon::Name;
+use crate::error::IoContext;
 
-use super::options::{Options, Origin};
-use super::{Label, Size, Volumes, labels_in};
-use crate::failure::{Context, Exit, Result};
+/// However many containers start at once, only this many keys are derived at a time.
+const DERIVATIONS: usize = 4;
 
-const FORMAT_VERSION: u64 = 1;
-pub(super) const IMAGE: &str = "volume.luks";
-const METADATA: &str = "volume.json";
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Metadata {
-    version: u64,
-    #[serde(flatten)]
-    pub options: Options,
-    /// How far the filesystem is known to reach. It is grown when the device is larger.
-    pub filesystem_size: Option<Size>,
-    /// A key that `rekey` has replaced and has yet to remove.
-    pub retired_key: Option<Label>,
+/// Two catalogs on one host need different folders and prefixes.
+pub struct Config {
+    pub data_dir: PathBuf,
+    /// For locks and mount points. It must not outlast a reboot.
+    pub runtime_dir: PathBuf,
+    /// An unlocked volume is open under this, followed by its name.
+    pub device_prefix: &'static str,
+    /// The same, while it is being created.
+    pub draft_prefix: &'static str,
+    pub cryptsetup: Cryptsetup,
 }
 
-impl Metadata {
-    pub fn new(options: Options) -> Self {
-        let filesystem_size = match options.origin {
-            Origin::Created(format) => Some(format.size),
-            Origin::Adopted(_) => None,
-        };
-        Self { version: FORMAT_VERSION, options, filesystem_size, retired_key: None }
+pub struct Catalog {
+    pub(super) config: Config,
+    pub(super) host: Arc<dyn Host>,
+    derivations: Mutex<usize>,
+    derivation_ended: Condvar,
+}
+
+/// The right to change one volume, which need not exist. It excludes threads and processes alike.
+pub struct VolumeLock<'a> {
+    pub(super) catalog: &'a Catalog,
+    pub(super) name: Label,
+    file: File,
+}
+
+impl Catalog {
+    pub fn new(mut config: Config, host: Arc<dyn Host>) -> Result<Self> {
+        for folder in ["locks", "mounts"] {
+            private_folder(&config.runtime_dir.join(folder))?;
+        }
+        private_folder(&config.data_dir)?;
+        config.data_dir = std::path::absolute(&config.data_dir)?;
+        // As the mount table spells it.
+        config.runtime_dir = fs::canonicalize(&config.runtime_dir)?;
+        Ok(Self { config, host, derivations: Mutex::new(0), derivation_ended: Condvar::new() })
     }
 
-    fn parse(json: &[u8]) -> io::Result<Self> {
-        let document: serde_json::Value = serde_json::from_slice(json)?;
-        match &document["version"] {
-            version if *version == FORMAT_VERSION => Ok(serde_json::from_value(document)?),
-            version => Err(io::Error::other(format!(
-                "format version {version} is not known; upgrade ublk-crypt"
-            ))),
+    pub fn lock(&self, name: &Label) -> Result<VolumeLock<'_>> {
+        let volume = self.unheld_lock(name)?;
+        volume.file.lock()?;
+        Ok(volume)
+    }
+
+    /// `None` if someone else is changing the volume.
+    pub fn try_lock(&self, name: &Label) -> Result<Option<VolumeLock<'_>>> {
+        let volume = self.unheld_lock(name)?;
+        match volume.file.try_lock() {
+            Ok(()) => Ok(Some(volume)),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error.into()),
         }
     }
 
-    /// Replaces the file whole, and durably.
-    pub fn save(&self, folder: &Path) -> Result<()> {
-        let draft = folder.join("volume.json.new");
-        let write = || {
-            let mut file = File::create(&draft)?;
-            file.write_all(&serde_json::to_vec_pretty(self)?)?;
-            file.sync_all()?;
-            rename_durably(&draft, &folder.join(METADATA))
-        };
-        write().context(format_args!("cannot write in {}", folder.display()))
-    }
-}
-
-pub(super) fn rename_durably(from: &Path, to: &Path) -> io::Result<()> {
-    fs::rename(from, to)?;
-    File::open(to.parent().unwrap_or(to))?.sync_all()
-}
-
-impl Volumes {
-    pub(super) fn folder(&self, name: &Label) -> PathBuf {
-        self.settings.data_dir.join(&**name)
+    fn unheld_lock(&self, name: &Label) -> Result<VolumeLock<'_>> {
+        let path = self.config.runtime_dir.join("locks").join(&**name);
+        let file = File::create(&path).doing(path.display())?;
+        Ok(VolumeLock { catalog: self, name: name.clone(), file })
     }
 
-    pub(super) fn exists(&self, name: &Label) -> bool {
-        self.folder(name).join(METADATA).exists()
-    }
-
-    pub(super) fn load(&self, name: &Label) -> Result<Metadata> {
-        let path = self.folder(name).join(METADATA);
-        match fs::read(&path) {
-            // Podman recognises these words.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                Err(Exit::WrongDevice.because(format_args!("no such volume: {name}")))
-            }
-            json => json.and_then(|json| Metadata::parse(&json)).context(path.display()),
-        }
-    }
-
-    /// The LUKS file or device.
-    pub(super) fn image(&self, name: &Label, metadata: &Metadata) -> PathBuf {
-        match &metadata.options.origin {
-            Origin::Created(_) => self.folder(name).join(IMAGE),
-            Origin::Adopted(path) => path.clone(),
+    /// True unless the volume's folder is known to be absent. A volume that is damaged, or on a
+    /// failing disk, must never pass for a free name.
+    pub fn contains(&self, name: &Label) -> bool {
+        match fs::symlink_metadata(self.folder(name)) {
+            Ok(found) => !found.is_file(),
+            Err(error) => error.kind() != ErrorKind::NotFound,
         }
     }
 
     pub fn list(&self) -> Result<Vec<Label>> {
-        Ok(labels_in(&self.settings.data_dir, "")?
-            .into_iter()
-            .filter(|name| self.exists(name))
-            .collect())
+        let mut names = labels_in(&self.config.data_dir, "")?;
+        names.retain(|name| self.contains(name));
+        Ok(names)
     }
 
-    /// What `docker volume inspect` shows. It never unlocks.
-    pub fn describe(&self, name: &Label) -> Result<serde_json::Value> {
-        let metadata = self.load(name)?;
-        Ok(serde_json::json!({
-            "file": self.image(name, &metadata).to_string_lossy(),
-            "key": metadata.options.key,
-            "size": metadata.filesystem_size,
-            "adopted": matches!(metadata.options.origin, Origin::Adopted(_)),
-            "unlocked": super::mounting::device_of(name)?.is_some(),
-        }))
+    pub fn metadata(&self, name: &Label) -> Result<Metadata> {
+        match self.contains(name) {
+            true => Metadata::load(&self.folder(name)),
+            false => Err(Error::NotFound(name.clone())),
+        }
+    }
+
+    /// The LUKS file or device.
+    pub fn image(&self, name: &Label) -> Result<PathBuf> {
+        Ok(self.metadata(name)?.image(&self.folder(name)))
+    }
+
+    /// `None` if the volume is locked. Anyone may open something else under its device's name,
+    /// and that is never taken for it.
+    pub fn device(&self, name: &Label) -> Result<Option<Device>> {
+        let Some(device) = self.host.device(&self.device_name(name)?)? else { return Ok(None) };
+        let ours = match self.image(name) {
+            Ok(image) => device.serves(&image),
+            // It must still be possible to lock a volume that was damaged while in use.
+            Err(_) => {
+                let mounted = self.host.mounted(&self.mount_point(name))?;
+                device.serves(&self.folder(name).join(IMAGE))
+                    || mounted.is_some() && mounted == device.number
+            }
+        };
+        Ok(ours.then_some(device))
+    }
+
+    /// The folder that containers get, if the volume is mounted.
+    pub fn path(&self, name: &Label) -> Result<Option<PathBuf>> {
+        let mount_point = self.mount_point(name);
+        match self.host.mounted(&mount_point)? {
+            Some(_) => Ok(Some(self.metadata(name)?.root(&mount_point))),
+            None => Ok(None),
+        }
+    }
+
+    /// For [`VolumeLock::is_in_use`]. It is slow to read, and serves for many volumes.
+    pub fn mount_table(&self) -> MountTable {
+        self.host.mount_table()
+    }
+
+    pub(super) fn folder(&self, name: &Label) -> PathBuf {
+        self.config.data_dir.join(&**name)
+    }
+
+    pub(super) fn mount_point(&self, name: &str) -> PathBuf {
+        self.config.runtime_dir.join("mounts").join(name)
+    }
+
+    pub(super) fn device_name(&self, name: &Label) -> Result<Name> {
+        prefixed(self.config.device_prefix, name)
+    }
+
+    /// Runs `work`, which derives a key, when its turn comes.
+    pub(super) fn deriving<T>(&self, work: impl FnOnce() -> T) -> T {
+        struct Permit<'a>(&'a Catalog);
+        impl Drop for Permit<'_> {
+            fn drop(&mut self) {
+                *self.0.derivations.lock().unwrap_or_else(PoisonError::into_inner) -= 1;
+                self.0.derivation_ended.notify_one();
+            }
+        }
+        let running = self.derivations.lock().unwrap_or_else(PoisonError::into_inner);
+        *self
+            .derivation_ended
+            .wait_while(running, |running| *running == DERIVATIONS)
+            .unwrap_or_else(PoisonError::into_inner) += 1;
+        let _permit = Permit(self);
+        work()
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+pub(super) fn prefixed(prefix: &str, name: &Label) -> Result<Name> {
+    format!("{prefix}{name}").parse().map_err(Error::InvalidSettings)
+}
 
-    /// Users' volumes hold exactly this, so it must be read by every later version.
-    #[test]
-    fn format_version_1_is_read_and_later_ones_are_refused() {
-        let created = r#"{"version":1,"key":"prod","discard":false,"origin":{"created":{"size":33554432,"fs":"xfs",
-            "uid":7,"gid":8,"mode":448,"sparse":true}},"filesystem_size":33554432,"retired_key":"old"}"#;
-        let adopted = r#"{"version":1,"key":"prod","discard":true,"origin":{"adopted":"/dev/sdb"},"filesystem_size":null,"retired_key":null}"#;
-        for json in [created, adopted] {
-            let stored: serde_json::Value = serde_json::from_str(json).unwrap();
-            assert_eq!(
-                serde_json::to_value(Metadata::parse(json.as_bytes()).unwrap()).unwrap(),
-                stored
-            );
-        }
-        assert!(
-            Metadata::parse(br#"{"version":2}"#).unwrap_err().to_string().contains("version 2")
-        );
+impl Drop for VolumeLock<'_> {
+    /// Closing would not be enough while another thread's new child has a copy of the descriptor.
+    fn drop(&mut self) {
+        let _ = self.file.unlock();
+    }
+}
+
+impl VolumeLock<'_> {
+    pub fn name(&self) -> &Label {
+        &self.name
+    }
+
+    pub fn metadata(&self) -> Result<Metadata> {
+        self.catalog.metadata(&self.name)
+    }
+
+    pub fn device(&self) -> Result<Option<Device>> {
+        self.catalog.device(&self.name)
+    }
+
+    pub fn set_tag(&self, tag: &str, value: &str) -> Result<()> {
+        let mut metadata = self.metadata()?;
+        metadata.settings.tags.insert(tag.into(), value.into());
+        metadata.save(&self.folder())
+    }
+
+    pub(super) fn host(&self) -> &dyn Host {
+        &*self.catalog.host
+    }
+
+    pub(super) fn data_dir(&self) -> &Path {
+        &self.catalog.config.data_dir
+    }
+
+    pub(super) fn folder(&self) -> PathBuf {
+        self.catalog.folder(&self.name)
+    }
+
+    pub(super) fn mount_point(&self) -> PathBuf {
+        self.catalog.mount_point(&self.name)
     }
 }

@@ -1,170 +1,94 @@
-//! Creating and removing volumes. Each takes effect in one rename, so a crash leaves a whole
-//! volume or none, and `mkfs` only ever sees a draft that was formatted a moment ago.
+//! Creating or adopting a volume. `mkfs` only ever sees a draft that was formatted a moment ago.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
-use std::io::ErrorKind;
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, chown};
+use std::path::Path;
 
-use super::catalog::{IMAGE, Metadata, rename_durably};
-use super::mount_table::MountTable;
-use super::mounting::DATA;
-use super::options::{Format, Options, Origin};
-use super::{Label, RUNTIME, Volumes, labels_in, private_folder, tools};
-use crate::daemon::{Name, commands, registry};
-use crate::failure::{Context, Exit, Result};
-use crate::volume::{header, locate};
+use super::catalog::VolumeLock;
+use super::cryptsetup::HEADER_SIZE;
+use super::draft::Draft;
+use super::error::{Error, Result};
+use super::files::{extend, private_folder, rename_durably};
+use super::key::Key;
+use super::metadata::{DATA, Layout, Metadata};
+use super::settings::{Format, MountOptions, Settings};
+use crate::daemon::log;
+use crate::error::IoContext;
+use crate::sys::file::overwrite_in_place;
 
-const DRAFT: &str = ".draft-";
-
-fn draft_name(name: &Label) -> Name {
-    format!("draft-{name}").parse().expect("a label fits in a name")
-}
-
-fn draft_mount_point(name: &Label) -> PathBuf {
-    Path::new(RUNTIME).join("mounts").join(format!("{DRAFT}{name}"))
-}
-
-impl Volumes {
-    fn draft(&self, name: &Label) -> PathBuf {
-        self.settings.data_dir.join(format!("{DRAFT}{name}"))
-    }
-
-    /// Succeeds if the same volume exists already, since engines repeat calls that time out.
-    pub fn create(&self, name: &Label, given: BTreeMap<String, String>) -> Result<()> {
-        let _lock = self.lock(name)?;
-        if given.is_empty() && self.exists(name) {
-            return Ok(());
-        }
-        let options = Options::parse(given, self.settings.default_key.as_ref())?;
-        if self.folder(name).exists() {
-            return match self.load(name).is_ok_and(|existing| existing.options == options) {
+impl VolumeLock<'_> {
+    /// Leaves the volume locked. Succeeds if one with the same settings exists already.
+    pub fn create(&self, settings: Settings, key: &Key) -> Result<()> {
+        settings.check()?;
+        if self.catalog.contains(&self.name) {
+            return match self.metadata()?.settings == settings {
                 true => Ok(()),
-                false => {
-                    Err(Exit::Busy
-                        .because(format_args!("{name} exists already, with other options")))
-                }
+                false => Err(Error::Exists(self.name.clone())),
             };
         }
-        self.discard_draft(name)?;
-        self.build(name, options).inspect_err(|_| {
-            if let Err(failure) = self.discard_draft(name) {
-                crate::daemon::log(format_args!("cannot remove the draft of {name}: {failure}"));
+        self.build(&self.clear_draft()?, Metadata::new(settings), key).inspect_err(|_| {
+            if let Err(error) = self.clear_draft() {
+                log(format_args!("cannot remove the draft of {}: {error}", self.name));
             }
         })
     }
 
-    fn build(&self, name: &Label, options: Options) -> Result<()> {
-        // Asked for first, so that a missing key costs nothing.
-        self.key_file(&options.key)?;
-        let draft = self.draft(name);
-        private_folder(&draft)?;
-        match &options.origin {
-            Origin::Created(format) => self.format(name, &options.key, *format)?,
-            Origin::Adopted(path) => self.check_adoptable(path)?,
+    fn build(&self, draft: &Draft, mut metadata: Metadata, key: &Key) -> Result<()> {
+        let (image, settings) = (metadata.image(&draft.folder), &metadata.settings);
+        private_folder(&draft.folder)?;
+        match settings.format() {
+            Some(format) => self.make_image(&image, format, key)?,
+            None => {
+                self.check_adoptable(&image)?;
+                // After a crash, this tells which device is the draft's.
+                metadata.save(&draft.folder)?;
+            }
         }
-        Metadata::new(options).save(&draft)?;
-        rename_durably(&draft, &self.folder(name)).context("cannot put the volume in place")
+        self.open(&image, &draft.device, key, settings)?;
+        let device = self.host().device(&draft.device)?;
+        let device = device.ok_or_else(|| Error::Locked(self.name.clone()))?.path;
+        if let Some(format) = settings.format() {
+            self.make_filesystem(&device, &draft.mount_point, format)?;
+        }
+        // Options that the filesystem refuses are found now, and not by the first container.
+        if settings.format().is_none() || !settings.mount_options.is_empty() {
+            self.host().unmount(&draft.mount_point, false)?;
+            self.mount_at(&device, &draft.mount_point, settings, &MountOptions::default())?;
+        }
+        metadata.layout = Some(Layout::choose(&draft.mount_point)?);
+        self.host().unmount(&draft.mount_point, false)?;
+        self.host().close(&draft.device, false)?;
+        metadata.save(&draft.folder)?;
+        Ok(rename_durably(&draft.folder, &self.folder()).doing("cannot put the volume in place")?)
     }
 
-    fn format(&self, name: &Label, key: &Label, format: Format) -> Result<()> {
-        let image = self.draft(name).join(IMAGE);
-        let file = File::options()
-            .write(true)
-            .create_new(true)
-            .mode(0o600)
-            .open(&image)
-            .context(image.display())?;
-        crate::sys::file::overwrite_in_place(&file);
-        tools::extend(&file, format.size.0, format.sparse)?;
-        let offset = format!("--offset={}", tools::HEADER_SIZE / 512);
-        let layout = [
-            "--type=luks2",
-            "--cipher=aes-xts-plain64",
-            "--key-size=512",
-            "--sector-size=4096",
-            &offset,
-        ];
-        let key_file = self.key_file(key)?;
-        tools::run_making_keyslot(
-            tools::cryptsetup("luksFormat", &image, &key_file).args(layout),
-            self.settings.kdf_mib,
-        )?;
+    fn make_image(&self, image: &Path, format: Format, key: &Key) -> Result<()> {
+        let file = File::options().write(true).create_new(true).mode(0o600).open(image);
+        let file = file.doing(image.display())?;
+        overwrite_in_place(&file);
+        extend(&file, HEADER_SIZE + format.size.0, format.sparse)?;
+        self.catalog.deriving(|| self.catalog.config.cryptsetup.format(image, key))
+    }
 
-        let device = tools::open(&image, &draft_name(name), &self.key_file(key)?, false)?;
-        format.fs.make(&device)?;
-        let mount_point = draft_mount_point(name);
-        tools::mount(&device, &mount_point, Some(format.fs), false)?;
+    /// Leaves it mounted.
+    fn make_filesystem(&self, device: &Path, mount_point: &Path, format: Format) -> Result<()> {
+        self.host().make_filesystem(format.fs, device)?;
+        self.host().mount(device, mount_point, Some(format.fs), &[])?;
         let data = mount_point.join(DATA);
         fs::create_dir(&data)?;
-        std::os::unix::fs::chown(&data, Some(format.uid), Some(format.gid))?;
-        fs::set_permissions(&data, Permissions::from_mode(format.mode))?;
-        tools::unmount(&mount_point)?;
-        // A note means that the store lost writes.
-        commands::close(&draft_name(name), false)?
-            .map_or(Ok(()), |note| Err(Exit::Invalid.because(note)))
+        chown(&data, Some(format.uid), Some(format.gid))?;
+        Ok(fs::set_permissions(&data, Permissions::from_mode(format.mode))?)
     }
 
-    fn check_adoptable(&self, path: &Path) -> Result<()> {
-        let real = |path: &Path| fs::canonicalize(locate(path)).ok();
-        let ours = real(&self.settings.data_dir);
-        let allowed = real(path).is_some_and(|wanted| {
-            // Removing the volume that owns it would delete it.
-            !ours.is_some_and(|ours| wanted.starts_with(ours))
-                && self
-                    .settings
-                    .adoptable
-                    .iter()
-                    .filter_map(|allowed| real(allowed))
-                    .any(|allowed| wanted.starts_with(allowed))
-        });
-        if !allowed || !locate(path).is_absolute() {
-            return Err(Exit::Denied.because(format_args!(
-                "{} does not exist or may not be adopted; start the plugin with --allow-adopt PATH",
-                path.display()
-            )));
+    fn check_adoptable(&self, image: &Path) -> Result<()> {
+        if !image.is_absolute() {
+            return Err(Error::InvalidSettings("the path to adopt must be absolute"));
         }
-        header::describe(&locate(path))?.check_supported().map(drop).context(path.display())
-    }
-
-    /// An adopted file or device is left as it is.
-    pub fn remove(&self, name: &Label) -> Result<()> {
-        let _lock = self.lock(name)?;
-        let metadata = self.load(name)?;
-        self.forget_podman(name)?;
-        if !self.release_if_unused(name, &MountTable::read())? {
-            return Err(Exit::Busy
-                .because(format_args!("{name} is in use; stop the containers that use it")));
+        // Removing the volume that owns it would delete it.
+        let real = fs::canonicalize(image).doing(image.display())?;
+        match real.starts_with(fs::canonicalize(self.data_dir())?) {
+            true => Err(Error::OwnFile(image.into())),
+            false => Ok(()),
         }
-        // Someone may have opened its file by hand.
-        let image = self.image(name, &metadata);
-        let is_ours = matches!(metadata.options.origin, Origin::Created(_)) && image.exists();
-        let _claim = is_ours.then(|| crate::volume::Store::claim(&image, false)).transpose()?;
-        self.discard_draft(name)?;
-        rename_durably(&self.folder(name), &self.draft(name))
-            .context("cannot remove the volume")?;
-        self.discard_draft(name)
-    }
-
-    fn discard_draft(&self, name: &Label) -> Result<()> {
-        tools::unmount(&draft_mount_point(name))?;
-        if registry::find(&draft_name(name))?
-            .is_some_and(|open| open.record.location.device.starts_with(self.draft(name)))
-        {
-            commands::close(&draft_name(name), true)?;
-        }
-        match fs::remove_dir_all(self.draft(name)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            other => other.context(self.draft(name).display()),
-        }
-    }
-
-    /// Clears away what an interrupted Create or Remove left.
-    pub fn discard_drafts(&self) -> Result<()> {
-        labels_in(&self.settings.data_dir, DRAFT)?.iter().try_for_each(|name| {
-            let _lock = self.lock(name)?;
-            self.discard_draft(name)
-        })
     }
 }

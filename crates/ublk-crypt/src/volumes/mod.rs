@@ -1,80 +1,52 @@
-//! Encrypted volumes for container engines.
+//! A catalog of encrypted volumes, for any container engine.
 //!
-//! [`Volumes`] manages them and knows nothing of HTTP; `docker` speaks the plugin protocol. No
-//! state lives in this process, so it can be killed at any moment.
+//! [`Catalog::lock`] gives a [`VolumeLock`], whose methods are the steps: `create`, `unlock`,
+//! `mount`, `detach`, `grow`, `rekey` and `remove`. Each is safe to repeat, and no state lives in
+//! the process, so it can be killed at any moment. The caller chooses the folders, brings the keys,
+//! and knows who uses a volume. Whatever needs root goes through a [`Host`].
 //!
 //! ```text
 //! DATA-DIR/NAME/volume.luks    the LUKS2 file, unless the volume is adopted
 //! DATA-DIR/NAME/volume.json    its settings
-//! DATA-DIR/.draft-NAME         being created or removed; never seen, and deleted if found
-//! /run/ublk-crypt-plugin/      mount points, locks, and who has asked for each volume
+//! DATA-DIR/.draft-NAME         being created or removed; never listed, and deleted if found
+//! RUNTIME-DIR/locks/NAME
+//! RUNTIME-DIR/mounts/NAME
 //! ```
 
+mod attach;
 mod catalog;
 mod create;
-mod keys;
-mod maintain;
+mod cryptsetup;
+mod draft;
+mod error;
+mod files;
+mod grow;
+mod host;
+mod key;
+mod label;
+mod linux;
+mod metadata;
 mod mount_table;
-mod mounting;
-mod options;
-mod tools;
+mod program;
+mod rekey;
+mod remove;
+mod settings;
+mod size;
+#[cfg(test)]
+pub(crate) mod test_host;
+#[cfg(test)]
+mod tests;
 
-use std::fs::{self, DirBuilder, File};
-use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
-
-pub use options::{Label, Size};
-
-use crate::failure::{Context, Exit, Result};
-
-const RUNTIME: &str = "/run/ublk-crypt-plugin";
-
-pub struct Settings {
-    pub data_dir: PathBuf,
-    pub key_dir: PathBuf,
-    pub kdf_mib: u32,
-    pub default_key: Option<Label>,
-    pub adoptable: Vec<PathBuf>,
-}
-
-pub struct Volumes {
-    settings: Settings,
-}
-
-impl Volumes {
-    pub fn new(settings: Settings) -> Result<Self> {
-        if !nix::unistd::geteuid().is_root() {
-            return Err(Exit::Denied.because("container volumes need root; use sudo"));
-        }
-        let runtime = ["locks", "mounts", "users"].map(|folder| Path::new(RUNTIME).join(folder));
-        for folder in runtime.iter().chain([&settings.data_dir]) {
-            private_folder(folder)?;
-        }
-        Ok(Self { settings })
-    }
-
-    /// Serialises all changes to one volume, between threads and between processes.
-    fn lock(&self, name: &Label) -> Result<File> {
-        let lock = File::create(runtime_path("locks", name)).context(RUNTIME)?;
-        lock.lock()?;
-        Ok(lock)
-    }
-}
-
-fn runtime_path(folder: &str, name: &Label) -> PathBuf {
-    Path::new(RUNTIME).join(folder).join(&**name)
-}
-
-pub(crate) fn private_folder(path: &Path) -> Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path).context(path.display())
-}
-
-/// The volume names that entries of `folder` have after `prefix`, in order.
-fn labels_in(folder: &Path, prefix: &str) -> Result<Vec<Label>> {
-    let entries = fs::read_dir(folder).context(folder.display())?.flatten();
-    let mut names: Vec<_> = entries
-        .filter_map(|entry| entry.file_name().to_str()?.strip_prefix(prefix)?.parse().ok())
-        .collect();
-    names.sort();
-    Ok(names)
-}
+pub use catalog::{Catalog, Config, VolumeLock};
+pub use cryptsetup::Cryptsetup;
+pub use error::Error;
+pub(crate) use files::{labels_in, private_folder};
+pub use host::{Device, Host};
+pub use key::Key;
+pub use label::Label;
+pub use linux::Linux;
+pub use metadata::{Layout, Metadata};
+pub use mount_table::MountTable;
+pub use rekey::Rekey;
+pub use settings::{Filesystem, Format, MountOptions, Origin, Settings};
+pub use size::Size;
