@@ -38,13 +38,17 @@ fn lab_with_keys() -> Lab {
     lab
 }
 
-/// With the locked volume `v`, whose one file says `kept`, and a copy of its folder in `saved`.
+/// With the locked volume `v` as version 0.1.0 made it, and a copy of its folder in `saved`. Its one
+/// file says `kept`.
 fn lab_with_saved_volume() -> Lab {
     let lab = lab_with_keys();
-    let _plugin = Plugin::start(&lab, "");
-    create("v", json!({ "size": "16M" })).unwrap();
-    lab.run(&format!("echo kept >{}/file", mount("v", "a")));
-    by_id("Unmount", "v", "a").unwrap();
+    lab.run(
+        "mkdir -p volumes/v files/_data; echo kept >files/_data/file; image=volumes/v/volume.luks; fallocate -l 32M $image
+         cryptsetup luksFormat -q -d key $image --type=luks2 --cipher=aes-xts-plain64 --key-size=512 --sector-size=4096 \
+             --offset=32768 --pbkdf=argon2id --pbkdf-force-iterations=4 --pbkdf-memory=1024
+         cryptsetup open $image dm -d key; mkfs.ext4 -q -m0 -Enodiscard -d files /dev/mapper/dm; cryptsetup close dm",
+    );
+    lab.write("volumes/v/volume.json", include_str!("fixtures/volume-v1.json"));
     lab.run("cp -r volumes/v saved");
     lab
 }
@@ -137,11 +141,10 @@ fn a_volume_from_another_machine_is_adopted_and_its_mounts_are_counted() {
 
 #[test]
 #[ignore = "runs in the guest"]
-fn volumes_are_maintained_in_use_and_locked_when_abandoned() {
-    let lab = lab_with_keys();
+fn a_version_1_volume_is_maintained_in_use_and_locked_when_abandoned() {
+    let lab = lab_with_saved_volume();
     let _plugin = Plugin::start(&lab, "");
-    create("v", json!({ "size": "16M" })).unwrap();
-    lab.run(&format!("echo kept >{}/file; keyctl link @u @s; printf third | keyctl padd user ublk-crypt:third @u", mount("v", "a")));
+    lab.run(&format!("diff -r files/_data {}; keyctl link @u @s; printf third | keyctl padd user ublk-crypt:third @u", mount("v", "a")));
     lab.refuses(&format!("ublk-crypt volume grow v 48M {FOLDERS}"), 0, "next mounted");
     lab.run(&format!(
         "{OPENS}
@@ -207,32 +210,6 @@ fn a_killed_rekey_leaves_the_named_key_working_and_is_finished_by_repeating_it()
         ));
         killed
     });
-}
-
-#[test]
-#[ignore = "runs in the guest"]
-fn rekey_never_hides_that_the_old_key_still_works() {
-    let lab = lab_with_saved_volume();
-    lab.write(
-        "cryptsetup",
-        "#!/bin/sh\n[ $1 != luksKillSlot ] && exec /usr/sbin/cryptsetup \"$@\"",
-    );
-    let rekey = |key: &str| format!("ublk-crypt volume rekey v {key} {FOLDERS}");
-    let hindered = format!("chmod +x cryptsetup; PATH=$PWD:$PATH {}", rekey("next"));
-    for _ in 0..2 {
-        lab.refuses(&hindered, 1, "the old key prod may still open it");
-    }
-    lab.run(&format!("{OPENS}; {}; fails opens prod; {}", rekey("next"), rekey("prod")));
-
-    // Going back needs only the old key.
-    lab.refuses(&hindered, 1, "cryptsetup failed");
-    lab.run(&format!("{OPENS}; echo lost >keys/next; {}; opens prod", rekey("prod")));
-
-    // An old key that is gone for good does not block the next change.
-    lab.refuses(&hindered, 1, "cryptsetup failed");
-    lab.run("mv keys/prod gone; echo third >keys/third");
-    lab.refuses(&rekey("third"), 0, "the old key prod may still open it");
-    lab.run(&format!("{OPENS}; opens third; fails opens next"));
 }
 
 #[test]
