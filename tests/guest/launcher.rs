@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::lab;
 
 /// Runs `ublk.crypt` as ublksrv does, and prints the number that it is sent, if any.
-const LAUNCH: &str = r#"ln -sf "$(type -P ublk-crypt)" ublk.crypt
+pub const LAUNCH: &str = r#"ln -sf "$(type -P ublk-crypt)" ublk.crypt
     launch() { { ./ublk.crypt "$@" --eventfd 7 7>&1 <&- >&- 2>&- || true; } | od -An -tu8 | tr -d ' '; }"#;
 
 #[test]
@@ -51,34 +51,31 @@ fn the_handshake_and_record_are_ublksrvs() {
 #[ignore = "runs in the guest"]
 fn a_device_stopped_from_outside_is_closed_and_not_recovered() {
     let lab = crate::lab_with_volume("1M", "");
-    let record: (u32, ublk_crypt::daemon::Record) =
-        serde_json::from_slice(&lab.read("run/v/record.json")).unwrap();
-    record.1.disk().unwrap().stop().unwrap();
+    stop_from_outside(&lab);
     lab.run("await test ! -e run/v; await fails ls /dev/ublkc0; test ! -L /dev/ublk-crypt/v");
+}
+
+/// As `ublk del` does.
+fn stop_from_outside(lab: &testkit::Lab) {
+    let (_, record): (u32, ublk_crypt::daemon::Record) =
+        serde_json::from_slice(&lab.read("run/v/record.json")).unwrap();
+    let ublk_crypt::frontend::Endpoint::Ublk(disk) = record.endpoint else { panic!("{record:?}") };
+    disk.stop().unwrap();
 }
 
 #[test]
 #[ignore = "runs in the guest"]
-fn a_real_ublksrv_drives_us_if_one_is_named() {
-    let Some(ublk) = std::env::var_os("UBLK_CRYPT_TEST_UBLK") else {
-        return std::io::Write::write_all(
-            &mut std::io::stderr(),
-            b"(left out: UBLK_CRYPT_TEST_UBLK is not set) ",
-        )
-        .unwrap();
-    };
+fn without_recovery_a_stop_keeps_cached_writes_and_a_death_fails_requests() {
     let lab = lab();
-    std::fs::copy(ublk, lab.path("ublk")).unwrap();
-    lab.run(&format!("{LAUNCH}; modprobe ublk_drv; format image 1M; echo no >wrong; ./ublk help -t crypt | grep -- --key-file"));
-    lab.run("fails ./ublk add -t crypt -f image --key-file wrong; ./ublk add -t crypt -f image --key-file key --name v -n 3 -q 2 -d 32 -r 1 -i 1");
-    let listed = lab.run("./ublk list");
-    assert!(
-        ["queue_depth 32", "state LIVE", "queue 1: tid", r#""name":"crypt""#]
-            .iter()
-            .all(|part| listed.contains(part)),
-        "{listed}"
-    );
-    lab.kill("v", "keeper");
+    let add = "ublk-crypt add -f image --key-file key --name v -r 0";
+    lab.run(&format!("format image 16M; {add}; mkfs.ext4 -q /dev/ublk-crypt/v; mount /dev/ublk-crypt/v mnt; echo cached >mnt/file"));
+    lab.refuses("ublk-crypt refresh v", 1, "without recovery");
+    lab.refuses("ublk-crypt suspend v", 1, "without recovery");
+    stop_from_outside(&lab);
+    lab.run(&format!("umount mnt; await test ! -e run/v; {add}; mount /dev/ublk-crypt/v mnt; grep cached mnt/file"));
     lab.kill("v", "server");
-    lab.run("./ublk recover -n 3 --key-file key; head -c 4k /dev/ublk-crypt/v >/dev/null; ./ublk del -n 3; await test ! -e run/v; test ! -e /dev/ublkc3");
+    assert!(
+        lab.await_state("v", "failed")["reason"].as_str().unwrap().contains("without recovery")
+    );
+    lab.run("fails dd if=key of=mnt/more conv=fsync; umount mnt; ublk-crypt close v");
 }

@@ -9,9 +9,13 @@ mod interop;
 mod launcher;
 mod lifecycle;
 mod memory;
+mod namespaces;
 mod plugin;
 mod recovery;
+mod shortages;
+mod stalls;
 mod systemd;
+mod ublksrv;
 mod virtual_machine;
 
 use std::ffi::OsStr;
@@ -27,16 +31,30 @@ const ON_EVERY_KERNEL: &[&str] = &[
     "failing_stores::",
     "memory::secrets",
     "launcher::",
+    "stalls::",
+    "shortages::",
+    "namespaces::a_number",
+    "namespaces::the_end",
 ];
 
 #[test]
 fn linux_6_12() {
-    boot(&["--kernel", "stable"], ON_EVERY_KERNEL);
+    boot(&["--kernel", "stable"], &[ON_EVERY_KERNEL, &["namespaces::without_systemd"]].concat());
 }
 
 #[test]
 fn linux_backports() {
     boot(&["--kernel", "backports"], ON_EVERY_KERNEL);
+}
+
+#[test]
+#[cfg_attr(not(has_ublksrv), ignore = "UBLK_CRYPT_TEST_UBLK is not set")]
+fn with_a_real_ublksrv() {
+    let ublk = std::fs::canonicalize(std::env::var_os("UBLK_CRYPT_TEST_UBLK").unwrap()).unwrap();
+    let folder = ublk.parent().unwrap().to_str().unwrap();
+    for kernel in ["stable", "backports"] {
+        boot(&["--kernel", kernel, "--share", folder], &["ublksrv::"]);
+    }
 }
 
 #[test]
@@ -66,18 +84,8 @@ fn inside_patches_code_that_the_other_cpu_runs() {
 fn boot<S: AsRef<OsStr>>(options: &[S], filters: &[&str]) {
     let mut guest = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/guest"));
     guest.args(["--timeout", "2400"]).args(options);
-    // A real ublksrv, for those who have built one.
-    let ublksrv =
-        std::env::var_os("UBLK_CRYPT_TEST_UBLK").map(|path| std::fs::canonicalize(path).unwrap());
-    match &ublksrv {
-        Some(path) => guest
-            .arg("--share")
-            .arg(path.parent().unwrap())
-            .args(["--", "env"])
-            .arg(format!("UBLK_CRYPT_TEST_UBLK={}", path.display())),
-        None => guest.arg("--"),
-    };
     let output = guest
+        .arg("--")
         .arg(std::env::current_exe().unwrap())
         .args(["--ignored", "--test-threads=1", "--color=never"])
         .args(filters)

@@ -93,14 +93,14 @@ fn close_works_without_a_keeper() {
 
 #[test]
 #[ignore = "runs in the guest"]
-fn a_server_that_keeps_dying_ends_in_failed_requests() {
+fn a_server_that_keeps_crashing_ends_in_failed_requests() {
     let lab = lab_with_volume("1M", "");
-    // These kills land at every stage of recovery, which must never crash the kernel.
+    // These crashes land at every stage of recovery, which must never crash the kernel.
     lab.run(&format!(
         "exec 3<disk; until grep -q Failed run/v/record.json; do
-             for server in $(</proc/{0}/task/{0}/children); do kill -9 $server || true; done; sleep 0.$((RANDOM % 2))$((RANDOM % 10))
+             for server in $(cat /proc/{0}/task/{0}/children); do kill -ABRT $server || true; done; sleep 0.$((RANDOM % 4))$((RANDOM % 10))
          done 2>/dev/null
-         await test ! -e disk; [ $(timeout 60 dd iflag=direct bs=4k count=1 <&3 | wc -c) = 0 ]",
+         [ $(timeout 60 dd iflag=direct bs=4k count=1 <&3 | wc -c) = 0 ]",
         lab.pid("v", "keeper")
     ));
     assert!(lab.await_state("v", "failed")["reason"].as_str().unwrap().contains("died"));
@@ -113,11 +113,45 @@ fn resize_grows_a_mounted_volume_where_the_kernel_can() {
     let lab = mounted();
     lab.run("truncate -s +32M image");
     if is_old_kernel() {
-        lab.refuses("ublk-crypt resize v", 0, "after `close` and `open`");
+        lab.refuses("ublk-crypt resize v", 1, "after `close` and `open`");
+        let status = lab.status("v");
+        assert!(status["size"] == 64 << 20 && status["pending_size"] == 96 << 20, "{status}");
         lab.run(&format!("{CHECK}; ublk-crypt open image v -d key; mount disk mnt"));
     } else {
         lab.run("ublk-crypt resize v");
     }
     assert_eq!(lab.run("blockdev --getsize64 disk"), (96 << 20).to_string());
     lab.run(&format!("resize2fs disk; fallocate -l 70M mnt/large; {CHECK}"));
+}
+
+#[test]
+#[ignore = "runs in the guest"]
+fn disks_of_the_first_release_are_refreshed_under_load_taken_over_and_closed() {
+    let lab = crate::lab();
+    let open = "ublk-crypt-0.1.0 open image v -d key";
+    lab.run(&format!("format image 64M; ln -s $({open}) disk; mkfs.ext4 -q disk; mount disk mnt"));
+    under_load(&lab, || {
+        assert_eq!(lab.status("v")["state"], "active");
+        lab.refuses("ublk-crypt close v", 5, "mounted");
+        lab.run("ublk-crypt refresh v");
+        let program = lab.run(&format!("readlink /proc/{}/exe", lab.pid("v", "server")));
+        assert_eq!(program, testkit::program().to_str().unwrap());
+        lab.kill("v", "server");
+    });
+    lab.run(&format!("{CHECK}; {open}; ublk-crypt close v; {open}; mount disk mnt"));
+    lab.kill("v", "keeper");
+    lab.run(&format!(
+        "echo kept >mnt/file; ublk-crypt open image v -d key; sync mnt/file; {CHECK}"
+    ));
+}
+
+#[test]
+#[ignore = "runs in the guest"]
+fn a_disk_is_named_by_its_device_and_closed_once_it_is_unmounted() {
+    let lab = mounted();
+    let first_line = || lab.run("ublk-crypt status $(realpath disk) | sed -n 1p");
+    assert_eq!(first_line(), "/dev/ublk-crypt/v is active and is in use.");
+    lab.run("ublk-crypt close --deferred $(realpath disk); ublk-crypt close --cancel-deferred v; umount mnt; sleep 1");
+    assert_eq!(first_line(), "/dev/ublk-crypt/v is active.");
+    lab.run("mount disk mnt; ublk-crypt close --deferred v; sleep 1; touch mnt/file; umount mnt; await test ! -e run/v");
 }

@@ -197,7 +197,7 @@ fn bad_messages_drop_only_their_sender() {
     // Memory that vanishes does kill a server, but not the volume.
     let guest = RawGuest::connect(&lab, 1, 0);
     guest.memory.set_len(0).unwrap();
-    guest.bells[0].0.write(1).unwrap();
+    guest.eventfds[0].0.write(1).unwrap();
     assert!(connect(&lab).write(0, &[1; 4096]));
     assert_eq!(lab.status("v")["state"], "active");
 }

@@ -97,10 +97,10 @@ fn no_kick_or_notification_is_lost_across_the_index_wrap() {
             assert_eq!(guest.request(0, WRITE, 1, 512, 0), Some(0));
         }
         assert_eq!(guest.frontend.get_vring_base(0).unwrap(), 66_000 % 65_536);
-        guest.frontend.set_vring_kick(0, &guest.bells[0].0).unwrap();
+        guest.frontend.set_vring_kick(0, &guest.eventfds[0].0).unwrap();
         assert_eq!(guest.request(0, 8, 0, 20, WRITABLE), Some(0));
         assert_eq!(guest.get(FREE + 4096, 21), [&b"v"[..], &[0; 19], &[7]].concat());
-        guest.bells.clear();
+        guest.eventfds.clear();
     }
 }
 

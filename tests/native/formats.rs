@@ -129,10 +129,16 @@ fn the_newer_copy_of_the_header_wins() {
 fn what_cannot_be_served_is_refused_by_name() {
     let lab = Lab::in_memory();
     for (make, cause) in [
-        ("format image 1M --cipher aes-xts-plain", "aes-xts-plain is not supported"),
+        ("format image 1M --cipher aes-xts-benbi", "aes-xts-benbi is not supported"),
         ("format image 1M --cipher aes-cbc-essiv:sha256 --type luks1", "aes-cbc-essiv:sha256"),
         (
-            "format image 4M; cryptsetup reencrypt $QUICK -d key --init-only --force-offline-reencrypt image",
+            // It is killed as soon as it has moved any data.
+            "format image 8M; cryptsetup reencrypt $QUICK -d key --init-only --force-offline-reencrypt --disable-locks image
+             for write in $(seq 99); do
+                 cp image trial; strace -o /dev/null -e inject=write:signal=KILL:when=$write \\
+                     cryptsetup reencrypt -q -d key --resume-only --force-offline-reencrypt --disable-locks --hotzone-size 1M trial || true
+                 cmp -s -i 2M image trial || break
+             done 2>/dev/null; mv trial image",
             "--resume-only",
         ),
         ("format image 1M --sector-size 4096; truncate -s +512 image", "512 stray bytes"),
@@ -170,13 +176,9 @@ fn what_cannot_be_served_is_refused_by_name() {
 }
 
 #[test]
+#[cfg_attr(not(has_images), ignore = "UBLK_CRYPT_TEST_IMAGES is not set")]
 fn cryptsetups_compatibility_images() {
-    let Some(images) = std::env::var_os("UBLK_CRYPT_TEST_IMAGES") else {
-        // Written directly, because the test harness would hide `eprintln!`.
-        let note =
-            b"cryptsetup's compatibility images were left out: UBLK_CRYPT_TEST_IMAGES is not set\n";
-        return std::io::Write::write_all(&mut std::io::stderr(), note).unwrap();
-    };
+    let images = std::env::var_os("UBLK_CRYPT_TEST_IMAGES").unwrap();
     let lab = Lab::in_memory();
     std::os::unix::fs::symlink(images, lab.path("images")).unwrap();
     lab.run("for archive in images/*.tar.xz; do tar xf $archive; done; cp images/*.img.xz .; xz -d *.img.xz; chmod -R u+rwX .");
@@ -186,7 +188,7 @@ fn cryptsetups_compatibility_images() {
     for image in luks1.lines() {
         let export = format!("ublk-crypt export {image} out -d luks1-images/keyfile1");
         match image.split_once('_').unwrap().1.get(..14).unwrap() {
-            "aes-xts-plain6" => assert_eq!(
+            "aes-xts-plain6" | "aes-xts-plain_" | "aes-xts-plain-" => assert_eq!(
                 lab.run(&format!("{export}; stat -c %s out; blkid -p -o value -s UUID out")),
                 "6291456\nDEAD-BABE"
             ),

@@ -2,13 +2,16 @@
 
 mod boot;
 mod broken_clients;
+mod commands;
 mod descriptors;
 mod formats;
 mod hostile_headers;
 mod keys;
+mod layers;
 mod raw_guest;
 mod recovery;
 mod transfer;
+mod upgrade;
 mod vhost_user;
 
 use testkit::{Client, Lab};

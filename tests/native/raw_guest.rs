@@ -47,7 +47,7 @@ pub struct RawGuest {
     pub frontend: Frontend,
     pub memory: File,
     /// Each ring's kick and call.
-    pub bells: Vec<(EventFd, EventFd)>,
+    pub eventfds: Vec<(EventFd, EventFd)>,
     pub inflight: (VhostUserInflight, File),
     features: u64,
 }
@@ -61,10 +61,10 @@ impl RawGuest {
         let inflight = frontend
             .get_inflight_fd(&VhostUserInflight::new(0, 0, rings as u16, RING_SIZE))
             .unwrap();
-        let bells = (0..rings)
+        let eventfds = (0..rings)
             .map(|_| [(); 2].map(|()| EventFd::new(EFD_NONBLOCK).unwrap()).into())
             .collect();
-        let mut guest = Self { frontend, memory, bells, inflight, features };
+        let mut guest = Self { frontend, memory, eventfds, inflight, features };
         guest.start();
         guest
     }
@@ -97,7 +97,7 @@ impl RawGuest {
         };
         self.frontend.set_inflight_fd(&self.inflight.0, self.inflight.1.as_raw_fd()).unwrap();
         self.frontend.set_mem_table(&[region(0), region(SEAM)]).unwrap();
-        for (ring, (kick, call)) in self.bells.iter().enumerate() {
+        for (ring, (kick, call)) in self.eventfds.iter().enumerate() {
             let start = BASE + ring as u64 * RING_SPACE;
             let layout = VringConfigData {
                 queue_max_size: RING_SIZE,
@@ -173,7 +173,7 @@ impl RawGuest {
             _ => usize::from(self.word(used + 4 + 8 * size).wrapping_sub(old)) < heads.len(),
         };
         if wanted {
-            self.bells[ring].0.write(1).unwrap();
+            self.eventfds[ring].0.write(1).unwrap();
         }
     }
 
@@ -181,7 +181,7 @@ impl RawGuest {
     /// hangs up instead.
     pub fn await_used(&self, ring: usize, index: u16) -> bool {
         loop {
-            let descriptors = [self.bells[ring].1.as_raw_fd(), self.frontend.as_raw_fd()];
+            let descriptors = [self.eventfds[ring].1.as_raw_fd(), self.frontend.as_raw_fd()];
             // SAFETY: `self` keeps both open.
             let descriptors =
                 descriptors.map(|raw| Some(unsafe { std::os::fd::BorrowedFd::borrow_raw(raw) }));
@@ -191,7 +191,7 @@ impl RawGuest {
             )
             .unwrap()
             {
-                Some(0) => drop(self.bells[ring].1.read()),
+                Some(0) => drop(self.eventfds[ring].1.read()),
                 Some(_) => return false,
                 None => panic!("no notification came"),
             }

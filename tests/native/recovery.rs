@@ -102,15 +102,18 @@ fn serving_goes_on_without_the_keeper_and_open_resumes_after_both() {
 }
 
 #[test]
-fn a_server_that_keeps_dying_ends_in_failed_requests() {
+fn only_a_server_that_keeps_crashing_ends_in_failed_requests() {
     let lab = Lab::in_memory();
     serve(&lab, "1M", "");
     let mut client = connect(&lab);
-    let kills = (0..50).take_while(|_| lab.status("v")["state"] != "failed").map(|_| {
-        lab.kill("v", "server");
+    // As the OOM killer might.
+    (0..20).for_each(|_| lab.kill("v", "server"));
+    assert!(client.write(0, &[1; 4096]));
+    let crashes = (0..50).take_while(|_| lab.status("v")["state"] != "failed").map(|_| {
+        lab.crash("v", "server");
         lab.pid("v", "server");
     });
-    assert!(kills.count() < 50);
+    assert!(crashes.count() < 50);
     assert!(lab.status("v")["reason"].as_str().unwrap().contains("times in a row"));
     assert!(client.read(0, 4096).is_none() && !client.write(0, &[1; 4096]));
     lab.refuses("ublk-crypt refresh v", 1, "has failed");

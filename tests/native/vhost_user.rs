@@ -6,9 +6,7 @@ use crate::{connect, serve};
 
 #[test]
 fn the_client_and_cryptsetup_agree() {
-    for (lab, sector, access) in
-        [(Lab::in_memory(), 512, "inline"), (Lab::on_disk(), 4096, "direct")]
-    {
+    for (lab, sector) in [(Lab::in_memory(), 512), (Lab::on_disk(), 4096)] {
         let plain = noise(1, 8 << 20);
         lab.write("image", &plain);
         lab.run(&format!("encrypt image header --sector-size {sector}"));
@@ -21,8 +19,13 @@ fn the_client_and_cryptsetup_agree() {
                 && status["state"] == "active",
             "{status}"
         );
-        // Not every disk takes 512-byte requests with O_DIRECT.
-        assert!(status["access"] == access || status["access"] == "buffered");
+        // Not every disk takes 512-byte requests with O_DIRECT, so this one is asked.
+        let access = lab.run(
+            "if [ $(stat -fc %T .) = tmpfs ]; then echo inline
+             elif dd if=image of=/dev/null bs=512 skip=1 count=1 iflag=direct; then echo direct
+             else echo buffered; fi",
+        );
+        assert_eq!(status["access"], access);
 
         let mut client = connect(&lab);
         assert!(client.read(0, plain.len()).unwrap() == plain);
@@ -84,12 +87,16 @@ fn shorter_requests_pass_one_that_outgrows_the_buffers() {
 fn clients_come_and_go_and_change_their_memory() {
     let lab = Lab::in_memory();
     serve(&lab, "1M", "");
-    let descriptors = || {
-        ["keeper", "server"]
-            .map(|role| lab.outcome(&format!("ls /proc/{}/fd | wc -l", lab.pid("v", role))).stdout)
-    };
-    let before = descriptors();
-    for turn in 0..20 {
+    // Only root may list a protected process's descriptors. For others, a leak ends at the limit.
+    let is_root = nix::unistd::geteuid().is_root();
+    let count = |role| lab.run(&format!("ls /proc/{}/fd", lab.pid("v", role))).lines().count();
+    let descriptors = || is_root.then(|| ["keeper", "server"].map(count));
+    lab.assert_idle("v");
+    let (before, limit) = (descriptors(), 80);
+    for role in ["keeper", "server"] {
+        lab.run(&format!("prlimit --pid {} --nofile={limit}", lab.pid("v", role)));
+    }
+    for turn in 0..limit {
         let mut client = connect(&lab);
         assert!(turn == 0 || client.read(0, 4096).unwrap() == noise(turn - 1, 4096));
         client.replace_memory().unwrap();
@@ -219,13 +226,37 @@ fn cryptsetup_can_change_keys_and_uuid_but_not_move_data() {
              uuid=$(cat /proc/sys/kernel/random/uuid); cryptsetup luksUUID -q --uuid $uuid image
              await sh -c \"ublk-crypt status v --json | grep $uuid\"",
         );
-        assert_ne!(lab.outcome("timeout 20 cryptsetup reencrypt $QUICK -d key --force-offline-reencrypt image").code, 0);
     });
+    let reencrypt = lab
+        .outcome("timeout 20 cryptsetup reencrypt $QUICK -d key --force-offline-reencrypt image");
+    if nix::unistd::geteuid().is_root() {
+        assert!(
+            reencrypt.code == 5 && reencrypt.stderr.contains("already running"),
+            "{reencrypt:?}"
+        );
+        testkit::eventually("status says what happened", || {
+            lab.status("v")["reason"].as_str()?.contains("has moved no data").then_some(())
+        });
+        model.during(&mut client, |_| {
+            drop(lab.run("ublk-crypt suspend v; ublk-crypt resume v -d key"))
+        });
+        drop(client);
+        lab.kill("v", "keeper");
+        lab.await_state("v", "dead");
+        let open = "ublk-crypt open image v -d key --vhost-user socket";
+        lab.refuses(open, 0, "--resume-only");
+        lab.run(&format!("ublk-crypt close v; {open}"));
+        client = connect(&lab);
+        model.during(&mut client, |_| ());
+    } else {
+        // Without root, cryptsetup gets no lock either.
+        assert!(reencrypt.code == 1 && reencrypt.stderr.contains("lock"), "{reencrypt:?}");
+    }
     assert_eq!(lab.status("v")["state"], "active");
     drop(client);
-    lab.run("ublk-crypt close v");
-    // Only root gets far enough to have anything to resume.
-    lab.outcome("cryptsetup reencrypt -q -d key --resume-only --force-offline-reencrypt image");
-    lab.run("ublk-crypt export image out -d key");
+    lab.run(
+        "ublk-crypt close v; [ $(id -u) != 0 ] || cryptsetup reencrypt -q -d key --resume-only --force-offline-reencrypt image
+         ublk-crypt export image out -d key",
+    );
     assert!(lab.read("out") == model.expected);
 }

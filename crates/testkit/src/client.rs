@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use blkio::{Blkio, Blkioq, MemoryRegion, ReqFlags};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Io {
@@ -90,17 +90,17 @@ impl Client {
     /// Waits for at least one request, and appends the place and success of each that has ended.
     #[inline]
     pub fn wait(&mut self, ended: &mut Vec<(usize, bool)>) -> Result<()> {
-        self.wait_for(PATIENCE, ended)
+        self.wait_for(TIMEOUT, ended)
     }
 
     #[inline]
     pub fn wait_for(
         &mut self,
-        mut patience: Duration,
+        mut timeout: Duration,
         ended: &mut Vec<(usize, bool)>,
     ) -> Result<()> {
         let mut completions = [const { MaybeUninit::uninit() }; 64];
-        let count = self.queue.do_io(&mut completions, 1, Some(&mut patience), None)?;
+        let count = self.queue.do_io(&mut completions, 1, Some(&mut timeout), None)?;
         // SAFETY: `do_io` has filled in the first `count`.
         let filled =
             completions[..count].iter().map(|completion| unsafe { completion.assume_init_ref() });

@@ -142,8 +142,19 @@ impl Lab {
     /// Kills one of a volume's processes, and returns once `status` no longer shows it.
     #[track_caller]
     pub fn kill(&self, name: &str, role: &str) {
+        self.end(name, role, Signal::SIGKILL)
+    }
+
+    /// The same, as if by a fault of its own.
+    #[track_caller]
+    pub fn crash(&self, name: &str, role: &str) {
+        self.end(name, role, Signal::SIGABRT)
+    }
+
+    #[track_caller]
+    fn end(&self, name: &str, role: &str, signal: Signal) {
         let pid = self.pid(name, role);
-        kill(Pid::from_raw(pid), Signal::SIGKILL).expect("the process is ours");
+        kill(Pid::from_raw(pid), signal).expect("the process is ours");
         crate::eventually("the process is gone", || {
             (self.status(name)[format!("{role}_pid")] != pid).then_some(())
         });

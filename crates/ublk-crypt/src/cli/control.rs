@@ -4,7 +4,7 @@ use clap::Subcommand;
 
 use super::output::tell;
 use super::stats::{self, StatsArgs};
-use super::status;
+use super::status::{self, volume_name};
 use super::tuning::TuningArgs;
 use super::unlock::UnlockArgs;
 use crate::daemon::{Name, commands};
@@ -20,6 +20,12 @@ pub enum ControlCommand {
         /// Close it even if it is in use, suspended or dead. Its users get I/O errors
         #[arg(long)]
         force: bool,
+        /// If it is in use, return at once and close it when it no longer is
+        #[arg(long, conflicts_with = "force")]
+        deferred: bool,
+        /// Call off a deferred close
+        #[arg(long, conflicts_with_all = ["force", "deferred"])]
+        cancel_deferred: bool,
         #[arg(short = 'q', long, hide = true)]
         batch_mode: bool,
     },
@@ -38,10 +44,14 @@ pub enum ControlCommand {
     )]
     Stats(StatsArgs),
     /// Grow an open volume to fill its backing store
+    #[command(mut_args = |option| if option.is_positional() { option } else { option.hide(true) })]
     #[command(after_help = "Example:\n  truncate -s +10G disk.img && ublk-crypt resize data")]
     Resize {
         #[arg(value_parser = volume_name)]
         name: Name,
+        // cryptsetup needs the key for this, so its scripts give one. We do not.
+        #[command(flatten)]
+        unlock: UnlockArgs,
     },
     /// Move an open volume to this program and to new options, without stopping its I/O
     #[command(after_help = "Example:\n  ublk-crypt refresh vm --cpus 4-7 --poll 0")]
@@ -67,27 +77,26 @@ pub enum ControlCommand {
     },
 }
 
-/// An open volume may be named by its link too.
-fn volume_name(text: &str) -> Result<Name, &'static str> {
-    text.strip_prefix("/dev/ublk-crypt/").unwrap_or(text).parse()
-}
-
 impl ControlCommand {
     pub fn run(self) -> Result<()> {
-        let noted = |note: Option<String>| note.iter().for_each(|note| tell(note));
-        match self {
-            Self::Close { name, force, .. } => commands::close(&name, force).map(noted),
-            Self::Status { name, json } => status::run(name, json),
-            Self::Stats(arguments) => stats::run(arguments),
-            Self::Resize { name } => commands::resize(&name).map(noted),
-            Self::Refresh { name, tuning } => commands::refresh(&name, tuning.into()).map(noted),
-            Self::Suspend { name } => commands::suspend(&name).map(noted),
-            Self::Resume { name, unlock } => {
-                commands::resume(&name, unlock.header.as_deref(), |header| {
-                    unlock.volume_key(header, &name)
-                })
-                .map(noted)
+        let note = match self {
+            Self::Close { name, cancel_deferred: true, .. } => {
+                commands::cancel_deferred_close(&name)?
             }
-        }
+            Self::Close { name, deferred: true, .. } => commands::close_when_unused(&name)?,
+            Self::Close { name, force, .. } => commands::close(&name, force)?,
+            Self::Status { name: Some(name), json } => return status::show(&name, json),
+            Self::Status { name: None, json } => return status::list(json),
+            Self::Stats(arguments) => return stats::run(arguments),
+            Self::Resize { name, .. } => commands::resize(&name)?,
+            Self::Refresh { name, tuning } => commands::refresh(&name, tuning.into())?,
+            Self::Suspend { name } => commands::suspend(&name)?,
+            Self::Resume { name, unlock } => {
+                let key = |header: &_| unlock.volume_key(header, &name);
+                commands::resume(&name, unlock.header.as_deref(), key)?
+            }
+        };
+        note.as_deref().map(tell);
+        Ok(())
     }
 }

@@ -8,6 +8,7 @@ use clap::Args;
 use serde_json::{Value, json};
 
 use super::output::{print, print_json, print_rows};
+use super::status::volume_name;
 use crate::daemon::{Name, State, registry};
 use crate::failure::Result;
 use crate::volume::{Kind, Totals};
@@ -17,6 +18,7 @@ const QUANTILES: [(&str, f64); 3] = [("p50", 0.5), ("p99", 0.99), ("p99.9", 0.99
 #[derive(Args)]
 pub struct StatsArgs {
     /// One volume; all by default
+    #[arg(value_parser = volume_name)]
     name: Option<Name>,
     /// Print JSON
     #[arg(long)]
@@ -47,7 +49,7 @@ fn sample(name: Option<&Name>) -> Result<Samples> {
     let volumes = name.map_or_else(registry::all, |name| Ok(vec![registry::get(name)?]))?;
     // One may be closing at this moment.
     let samples = volumes.iter().filter_map(|found| {
-        let shared = found.folder.shared().ok()?;
+        let shared = found.shared().ok()?;
         let sample = Sample {
             state: found.state(),
             restarts: shared.restarts.load(Relaxed),

@@ -4,17 +4,60 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::{Value, json};
 
-use super::output::{plain, print_fields, print_json, print_rows};
-use crate::daemon::registry::{self, VolumeInfo};
-use crate::daemon::{Name, State};
+use super::output::{plain, print, print_fields, print_json, print_rows, tell};
+use crate::daemon::{Name, State, VolumeInfo, registry};
 use crate::failure::Result;
+use crate::queue::SECTOR;
 
-pub fn run(name: Option<Name>, json: bool) -> Result<()> {
-    match name {
-        Some(name) if json => print_json(&describe(&registry::get(&name)?)),
-        Some(name) => print_fields(&describe(&registry::get(&name)?)),
-        None if json => print_json(&registry::all()?.iter().map(describe).collect()),
-        None => table(&registry::all()?, ["name", "state", "size", "path", "device"]),
+/// An open volume may be named by its link or its block device too.
+pub fn volume_name(text: &str) -> Result<Name, &'static str> {
+    let number = text.strip_prefix("/dev/ublkb").and_then(|number| number.parse().ok());
+    let Some(number) = number else {
+        return text.strip_prefix("/dev/ublk-crypt/").unwrap_or(text).parse();
+    };
+    let volumes = registry::all().unwrap_or_default();
+    match volumes.iter().find(|volume| volume.device_number() == Some(number)) {
+        Some(volume) => Ok(volume.name().clone()),
+        None => Err("that is not one of our volumes; `ublk-crypt list` shows them"),
+    }
+}
+
+pub fn show(name: &Name, json: bool) -> Result<()> {
+    if json {
+        return print_json(&describe(&registry::get(name)?));
+    }
+    // Scripts written for cryptsetup read its first line, and sizes in sectors.
+    if registry::find(name)?.is_none() {
+        print(format_args!("/dev/ublk-crypt/{name} is inactive.\n"))?;
+    }
+    let volume = registry::get(name)?;
+    let mut fields = describe(&volume);
+    let state = match volume.state() {
+        state @ (State::Opening | State::Closing | State::Failed | State::Dead) => state,
+        _ => State::Active,
+    };
+    let used = if volume.record.endpoint.is_in_use() { " and is in use" } else { "" };
+    print(format_args!("{} is {state}{used}.\n", plain(&fields["path"])))?;
+    for field in ["size", "pending_size", "offset"] {
+        fields[field] =
+            json!(fields[field].as_u64().map(|bytes| format!("{} sectors", bytes / SECTOR)));
+    }
+    let mode = if volume.record.properties.policy.read_only { "readonly" } else { "read/write" };
+    fields["keysize"] = json!(format!("{} bits", fields["key_bits"].take()));
+    let suspended = if volume.state() == State::Suspended { " (suspended)" } else { "" };
+    fields["mode"] = json!(format!("{mode}{suspended}"));
+    fields["read_only"].take();
+    print_fields(&fields)
+}
+
+pub fn list(json: bool) -> Result<()> {
+    let readable = |volume: Result<_, crate::daemon::Error>| {
+        volume.inspect_err(|error| tell(&error.to_string())).ok()
+    };
+    let volumes: Vec<_> = registry::each()?.into_iter().filter_map(readable).collect();
+    match json {
+        true => print_json(&volumes.iter().map(describe).collect()),
+        false => table(&volumes, ["name", "state", "size", "path", "device"]),
     }
 }
 
@@ -28,47 +71,38 @@ pub fn table<const N: usize>(volumes: &[VolumeInfo], columns: [&str; N]) -> Resu
     )
 }
 
-fn describe(found: &VolumeInfo) -> Value {
-    let record = &found.record;
-    let shared = found.folder.shared().ok();
-    let flush_failed = shared.as_ref().is_some_and(|shared| shared.flush_failed.load(Relaxed));
-    let reason = match found.state() {
-        State::Unsupervised => {
-            Some("the keeper has died, so a crash of the server would not be repaired")
-        }
-        State::Dead => Some(
-            "the keeper and the server have died; run the same `open` command again, or `close --force`",
-        ),
-        _ => record.trouble.as_deref().or(flush_failed
-            .then_some("a flush failed, so every flush fails until the volume is reopened")),
-    };
-    let disk = record.disk();
+fn describe(volume: &VolumeInfo) -> Value {
+    let record = &volume.record;
+    let tuning = record.endpoint.effective(&record.tuning);
     json!({
         "name": record.name,
-        "state": found.state().to_string(),
-        "reason": reason,
+        "state": volume.state().to_string(),
+        "reason": volume.reason(),
         "path": record.path().to_string_lossy(),
-        "frontend": if disk.is_some() { "ublk" } else { "vhost-user" },
-        "block_device": disk.map(|disk| disk.block_path()),
+        "frontend": record.endpoint.kind(),
+        "block_device": volume.device_number().map(|number| format!("/dev/ublkb{number}")),
         "device": record.location.device.to_string_lossy(),
         "header": record.location.header.as_ref().map(|header| header.to_string_lossy()),
         "uuid": record.uuid,
         "size": record.properties.size,
+        "pending_size": record.pending_size,
         "offset": record.geometry.data_offset,
         "sector_size": record.geometry.sector_size,
         "logical_block_size": record.properties.logical_block_size,
-        "cipher": "aes-xts-plain64",
+        "cipher": record.geometry.cipher(),
         "key_bits": record.key_bits,
         "engine": record.engine,
         "read_only": record.properties.policy.read_only,
         "allow_discards": record.properties.policy.allow_discards,
         "access": record.access,
-        "queues": disk.map(|disk| disk.shape.queues).or(record.tuning.queues),
-        "queue_depth": disk.map(|disk| disk.shape.depth).or(record.tuning.depth),
+        "queues": tuning.queues,
+        "queue_depth": tuning.depth,
         "cpus": record.tuning.cpus.as_ref().map(ToString::to_string),
         "poll": record.tuning.poll_micros,
-        "restarts": shared.map(|shared| shared.restarts.load(Relaxed)),
-        "keeper_pid": found.keeper_alive.then_some(record.keeper_pid),
-        "server_pid": record.server_pid.filter(|_| found.server_alive),
+        "recovery": record.endpoint.has_recovery(),
+        "deferred_close": record.deferred_close,
+        "restarts": volume.shared().ok().map(|shared| shared.restarts.load(Relaxed)),
+        "keeper_pid": volume.keeper().map(|keeper| keeper.pid),
+        "server_pid": volume.server().map(|server| server.pid),
     })
 }

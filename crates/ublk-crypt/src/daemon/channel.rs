@@ -7,19 +7,20 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use crate::secret::Secret;
 use crate::sys::{receive_exact, send_all, with_descriptors};
 
-/// Raise this when an older or newer process would misread a message, the record or the counters.
-pub(super) const VERSION: u32 = 1;
+/// Of messages and of the record. A keeper of version 1 takes messages of no other.
+pub(super) const VERSION: u32 = 2;
 const MAX_MESSAGE: u32 = 4 << 20;
 
-pub(super) struct Channel(UnixStream);
+pub(super) struct Channel(UnixStream, u32);
 
 impl Channel {
     pub fn pair() -> io::Result<(Self, Self)> {
-        UnixStream::pair().map(|(near, far)| (Self(near), Self(far)))
+        UnixStream::pair().map(|(near, far)| (Self(near, VERSION), Self(far, VERSION)))
     }
 
     /// The channel that our parent gave us as standard input.
@@ -29,7 +30,12 @@ impl Channel {
         Ok(channel.into())
     }
 
-    pub fn set_patience(&self, limit: Option<Duration>) -> io::Result<()> {
+    /// For a process that wrote a record of this version.
+    pub fn speaking(self, version: u32) -> Self {
+        Self(self.0, version.min(VERSION))
+    }
+
+    pub fn set_timeout(&self, limit: Option<Duration>) -> io::Result<()> {
         self.0.set_read_timeout(limit)?;
         self.0.set_write_timeout(limit)
     }
@@ -37,21 +43,40 @@ impl Channel {
     pub fn send(&self, message: &impl Serialize) -> io::Result<()> {
         let (json, descriptors) = with_descriptors(Vec::new(), || serde_json::to_vec(message));
         let json = json?;
-        let header = [VERSION, json.len() as u32].map(u32::to_le_bytes);
+        let header = [self.1, json.len() as u32].map(u32::to_le_bytes);
         send_all(&self.0, &[header.as_flattened(), &json].concat(), &descriptors)
     }
 
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<T> {
+        self.receive_upgraded(|_, _| {})
+    }
+
+    /// `upgrade` is told the sender's version, and may bring the message up to date.
+    pub fn receive_upgraded<T: DeserializeOwned>(
+        &self,
+        upgrade: fn(u32, &mut Value),
+    ) -> io::Result<T> {
         let mut descriptors = Vec::new();
         let mut header = [[0; 4]; 2];
         receive_exact(&self.0, header.as_flattened_mut(), &mut descriptors)?;
         let [version, len] = header.map(u32::from_le_bytes);
-        if version != VERSION || len > MAX_MESSAGE {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, other_version(version)));
+        let unreadable = |why: &dyn std::fmt::Display| {
+            let message = format!(
+                "version {VERSION} cannot read a message of version {version} ({why}); try `refresh` first"
+            );
+            io::Error::new(io::ErrorKind::InvalidData, message)
+        };
+        if len > MAX_MESSAGE {
+            return Err(unreadable(&"it is too long"));
         }
         let mut json = vec![0; len as usize];
         receive_exact(&self.0, &mut json, &mut descriptors)?;
-        Ok(with_descriptors(descriptors, || serde_json::from_slice(&json)).0?)
+        let parse = || {
+            let mut message = serde_json::from_slice(&json)?;
+            upgrade(version, &mut message);
+            serde_json::from_value(message)
+        };
+        with_descriptors(descriptors, parse).0.map_err(|error| unreadable(&error))
     }
 
     /// Straight from locked memory, with no copy in this process.
@@ -78,15 +103,9 @@ impl Channel {
     }
 }
 
-pub(super) fn other_version(version: u32) -> String {
-    format!(
-        "this volume's processes speak version {version} and this program {VERSION}; close it with the program that opened it"
-    )
-}
-
 impl From<OwnedFd> for Channel {
     fn from(socket: OwnedFd) -> Self {
-        Self(socket.into())
+        Self(socket.into(), VERSION)
     }
 }
 
@@ -120,9 +139,10 @@ mod tests {
     }
 
     #[test]
-    fn another_version_is_refused_by_name() {
+    fn another_version_is_read_if_it_can_be_and_otherwise_named() {
         let (near, far) = Channel::pair().unwrap();
-        send_all(&near.0, &[9, 0, 0, 0, 1, 0, 0, 0, b'1'], &[]).unwrap();
-        assert!(far.receive::<u8>().unwrap_err().to_string().contains("version 9"));
+        send_all(&near.0, &[9, 0, 0, 0, 1, 0, 0, 0, b'1'].repeat(2), &[]).unwrap();
+        assert_eq!(far.receive::<u8>().unwrap(), 1);
+        assert!(far.receive::<String>().unwrap_err().to_string().contains("version 9"));
     }
 }

@@ -1,44 +1,68 @@
-//! Commands for an open volume. Each may return a note for the user.
+//! Commands for an open volume. Each waits its turn, and may return a note for the user.
 
 use std::fs::File;
-use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::Ordering::Relaxed;
+use std::path::Path;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use nix::sys::signal::Signal;
+use serde::de::DeserializeOwned;
 
 use super::channel::Channel;
-use super::messages::{Reply, Request};
-use super::registry::{self, Entry, VolumeInfo};
-use super::{Name, Phase, Tuning, launch, teardown};
-use crate::failure::{Context, Exit, Result};
-use crate::frontend::ublk::DiskState;
+use super::container::Host;
+use super::error::{Error, Reply, Result};
+use super::launch::THIS_PROGRAM;
+use super::lifecycle::Phase;
+use super::messages::{Answer, Request};
+use super::name::Name;
+use super::volume_info::VolumeInfo;
+use super::{abandoned, registry};
+use crate::error::IoContext;
+use crate::frontend::Tuning;
 use crate::luks::{Header, VolumeKey};
-use crate::sys::process::Process;
-use crate::sys::{Fd, retry_until_ok};
-use crate::volume::{Store, header};
+use crate::sys::file::path_of;
+use crate::sys::{Fd, retry_for};
+use crate::volume::header;
 
-/// How long `close --force` waits before it ends the keeper and does the work itself.
-const FORCE_PATIENCE: Duration = Duration::from_secs(30);
-const EXIT_PATIENCE: Duration = Duration::from_secs(5);
-
-fn connect(found: &VolumeInfo) -> Result<Channel> {
-    let name = &found.record.name;
-    if !found.keeper_alive {
-        return Err(Exit::Invalid
-            .because(format_args!("{name} has lost its keeper; run its `open` command again")));
+/// One attempt. [`Error::TryAgain`] means that the command was not carried out.
+fn ask_once<T: DeserializeOwned>(
+    volume: &VolumeInfo,
+    request: &Request,
+    key: Option<&[u8]>,
+) -> Result<T> {
+    use std::io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound};
+    if !volume.keeper_alive {
+        return Err(Error::NoKeeper(volume.name().clone()));
     }
-    // A keeper that is being refreshed has no socket for a moment.
-    let socket = retry_until_ok(EXIT_PATIENCE, || found.folder.connect());
-    Ok(OwnedFd::from(socket.context("cannot reach the keeper")?).into())
+    let send = || {
+        let channel = Channel::from(OwnedFd::from(volume.directory.connect()?));
+        let channel = channel.speaking(volume.version);
+        channel.send(request)?;
+        key.map(|key| channel.send_key(key)).transpose().map(|_| channel)
+    };
+    match send().and_then(|channel| channel.receive::<Answer<T>>()) {
+        Ok(Err(refusal)) if refusal.try_again => Err(Error::TryAgain),
+        Ok(answer) => Ok(answer?),
+        // The keeper does not listen yet, or has gone without reading the command.
+        Err(error)
+            if matches!(
+                error.kind(),
+                NotFound | ConnectionRefused | BrokenPipe | ConnectionReset
+            ) =>
+        {
+            Err(Error::TryAgain)
+        }
+        Err(error) => Ok(Err(error).doing("the keeper did not answer; see `ublk-crypt status`")?),
+    }
 }
 
-fn ask(name: &Name, request: &Request, key: Option<&[u8]>) -> Reply {
-    let channel = connect(&registry::get(name)?)?;
-    channel.send(request)?;
-    key.map(|key| channel.send_key(key)).transpose()?;
-    channel.receive().context("the keeper did not answer; see `ublk-crypt status`")?
+fn until_carried_out<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    retry_for(Duration::MAX, || Some(attempt()).filter(|it| !matches!(it, Err(Error::TryAgain))))
+        .expect("there is no limit")
+}
+
+fn ask<T: DeserializeOwned>(name: &Name, request: &Request, key: Option<&[u8]>) -> Result<T> {
+    until_carried_out(|| ask_once(&registry::get(name)?, request, key))
 }
 
 pub fn resize(name: &Name) -> Reply {
@@ -52,97 +76,110 @@ pub fn suspend(name: &Name) -> Reply {
 /// Moves the volume to this program, and to any options given.
 pub fn refresh(name: &Name, tuning: Tuning) -> Reply {
     tuning.check()?;
-    ask(
-        name,
-        &Request::Refresh { tuning, program: Fd::new(File::open(launch::THIS_PROGRAM)?) },
-        None,
-    )
+    let program = match Host::around_container() {
+        Some(host) if !is_beside_us(&registry::get(name)?) => runnable_on(&host)?,
+        _ => File::open(THIS_PROGRAM)?,
+    };
+    let volume = registry::get(name)?;
+    if volume.version == 1 && volume.record.phase != Phase::Suspended {
+        // That version's keeper hands over a key that can be checked only against the header.
+        header_of(&volume, volume.location().header_path())?;
+    }
+    ask(name, &Request::Refresh { tuning, program: Fd::new(program) }, None)
 }
 
-pub fn resume(
-    name: &Name,
-    header: Option<&std::path::Path>,
-    unlock: impl FnOnce(&Header) -> Result<VolumeKey>,
-) -> Reply {
-    let record = registry::get(name)?.record;
-    if record.phase != Phase::Suspended {
-        return Err(Exit::Invalid.because(format_args!("{name} is not suspended")));
+/// Whether the keeper is in our own mount namespace.
+fn is_beside_us(volume: &VolumeInfo) -> bool {
+    let namespace = |pid| std::fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
+    let theirs = volume.keeper().and_then(|keeper| namespace(keeper.pid));
+    theirs.is_none_or(|theirs| Some(theirs) == namespace(std::process::id()))
+}
+
+/// A keeper that became a program which the host's libraries cannot run would be lost.
+fn runnable_on(host: &Host) -> Result<File> {
+    let program = abandoned::move_to(host)?;
+    let mut trial = Command::new(path_of(&program));
+    let output = trial.arg("--version").stdin(Stdio::null()).output();
+    match output.doing("the host cannot run this program")? {
+        output if output.status.success() => Ok(program),
+        output => {
+            let how = format!("ended ({})", String::from_utf8_lossy(&output.stderr).trim());
+            Err(Error::DiedStarting { process: "new program", how })
+        }
     }
-    let path = header.unwrap_or(record.location.header_path());
+}
+
+fn header_of(volume: &VolumeInfo, path: &Path) -> Result<Header> {
     let header = header::read(path)?;
-    if header.check_supported()?.value != record.fingerprint {
-        return Err(Exit::WrongDevice.because(format_args!(
-            "{} is not the header of {name}; give that with --header",
-            path.display()
-        )));
+    match header.check_supported()?.value == volume.record.fingerprint {
+        true => Ok(header),
+        false => Err(Error::WrongHeader { path: path.into(), name: volume.name().clone() }),
     }
+}
+
+pub fn resume<E: From<Error>>(
+    name: &Name,
+    header: Option<&Path>,
+    unlock: impl FnOnce(&Header) -> Result<VolumeKey, E>,
+) -> Result<Option<String>, E> {
+    let volume = registry::get(name)?;
+    let store: Option<Fd> = match volume.version {
+        1 if volume.record.phase != Phase::Suspended => return Err(Error::NotSuspended.into()),
+        1 => None,
+        _ => Some(ask(name, &Request::PrepareResume, None)?),
+    };
+    // The store's name may have changed, or may be another file's by now.
+    let open = store.as_ref().map(|store| path_of(&**store));
+    let detached = header.or(volume.location().header.as_deref());
+    let header =
+        header_of(&volume, detached.or(open.as_deref()).unwrap_or(&volume.location().device))?;
+    drop(store);
     let key = unlock(&header)?;
-    let request = Request::Resume { fingerprint: record.fingerprint, checksum: key.checksum() };
-    ask(name, &request, Some(&key))
+    let request =
+        Request::Resume { fingerprint: volume.record.fingerprint, checksum: key.checksum() };
+    Ok(ask(name, &request, Some(&key))?)
 }
 
 /// Returns once the data is flushed, the store is free and the processes have ended.
 pub fn close(name: &Name, force: bool) -> Reply {
-    let found = registry::get(name)?;
-    if !found.keeper_alive {
-        return close_abandoned(name, force);
-    }
-    let keeper = Process::open(found.record.keeper_pid).ok();
-    let channel = connect(&found)?;
-    channel.set_patience(force.then_some(FORCE_PATIENCE))?;
-    match channel.send(&Request::Close { force }).and_then(|()| channel.receive::<Reply>()) {
-        Ok(reply) => {
-            if registry::find(name)?
-                .is_none_or(|now| now.record.keeper_pid != found.record.keeper_pid)
-            {
-                keeper.map(|keeper| keeper.ends_within(EXIT_PATIENCE));
-            }
-            reply
-        }
-        Err(error) if error.kind() == ErrorKind::InvalidData => Err(error.into()),
-        Err(error) => {
-            if let Some(keeper) = keeper.filter(|_| error.kind() == ErrorKind::WouldBlock) {
-                keeper.signal(Signal::SIGKILL);
-                if !keeper.ends_within(4 * FORCE_PATIENCE) {
-                    return Err(Exit::Busy.because(
-                        "the keeper is stuck in the backing store; check that disk, and try again",
-                    ));
-                }
-            }
-            // The keeper was being refreshed, or has died, or was closing for someone else.
-            std::thread::sleep(Duration::from_millis(100));
-            registry::find(name)?.map_or(Ok(None), |_| close(name, force))
-        }
-    }
+    close_by(name, &Request::Close { force }, force)
 }
 
-fn close_abandoned(name: &Name, force: bool) -> Reply {
-    let entry = Entry::take(name)?;
-    let record = registry::get(name)?.record;
-    let server = teardown::orphan(&entry, &record);
-    let busy = |why: &str| Err(Exit::Busy.because(format_args!("{name} {why}")));
-    let settled = match (record.disk(), &server) {
-        (Some(disk), _) if disk.state()? != DiskState::Started => None,
-        (Some(disk), Some(_)) => Some(teardown::settle(disk, force)?),
-        (Some(_), None) if !force => {
-            return busy(
-                "has no server, and may hold unwritten data; run its `open` command again, or use --force",
-            );
+/// Closes the volume now if it is unused, and otherwise as soon as it is.
+pub fn close_when_unused(name: &Name) -> Reply {
+    close_by(name, &Request::CloseWhenUnused, false)
+}
+
+pub fn cancel_deferred_close(name: &Name) -> Reply {
+    ask(name, &Request::CancelDeferredClose, None)
+}
+
+fn close_by(name: &Name, request: &Request, force: bool) -> Reply {
+    let first = registry::get(name)?;
+    let is_same = |volume: &VolumeInfo| volume.store() == first.store();
+    until_carried_out(|| {
+        // Someone else may have closed it meanwhile.
+        let Some(volume) = registry::find(name)?.filter(is_same) else { return Ok(None) };
+        if !volume.keeper_alive {
+            return match abandoned::close(name, force) {
+                Err(Error::NameTaken(_)) => Err(Error::TryAgain),
+                reply => reply,
+            };
         }
-        (None, Some(_)) if !force => return busy("has a client; stop that first, or use --force"),
-        _ => None,
-    };
-    let written = settled.as_ref().is_none_or(|settled| settled.written.is_ok());
-    teardown::remove_endpoint(&record, server.as_ref(), settled)?;
-    let written =
-        written && !entry.folder.shared().is_ok_and(|shared| shared.flush_failed.load(Relaxed));
-    entry.remove();
-    // The store may be gone, or in other hands by now.
-    let store = Store::claim(&record.location.device, record.properties.policy.read_only).ok();
-    let flushed =
-        store.filter(|store| store.id == record.store).is_none_or(|store| store.flush().is_ok());
-    match written && flushed {
-        true => Ok(None),
-        false => Err(Exit::Invalid.because(super::keeper::UNFLUSHED)),
-    }
+        let keeper = volume.keeper();
+        let reply = ask_once(&volume, request, None);
+        let successor = registry::find(name)?.map(|now| now.keeper().map(|keeper| keeper.pid));
+        if let Some(keeper) = keeper
+            .filter(|keeper| successor.is_none_or(|pid| pid.is_some_and(|pid| pid != keeper.pid)))
+        {
+            keeper.ends_within(Some(Duration::from_secs(5)));
+        }
+        match reply {
+            // The keeper has died, and closing does not need one.
+            Err(Error::Io(error)) if error.kind() == std::io::ErrorKind::UnexpectedEof => {
+                Err(Error::TryAgain)
+            }
+            reply => reply,
+        }
+    })
 }

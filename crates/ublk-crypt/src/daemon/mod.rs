@@ -6,26 +6,35 @@
 //! close, refresh, ... | control socket
 //! ```
 //!
-//! `status` and `stats` read the volume's files in the runtime directory and need neither process.
+//! `lifecycle` decides and `keeper` acts. `status` and `stats` read the volume's files in the
+//! runtime directory, and need neither process.
 
+mod abandoned;
 mod channel;
 pub mod commands;
+mod container;
+mod directory;
+mod error;
 pub mod keeper;
 mod launch;
+mod lifecycle;
 mod log;
 mod messages;
+mod name;
 pub mod open;
-mod publish;
 mod record;
 pub mod registry;
 mod sandbox;
 pub mod server;
 pub mod systemd;
-mod teardown;
+mod volume_info;
 
+pub use error::{Error, RemoteError, Reply};
 pub use launch::THIS_PROGRAM;
+pub use lifecycle::CloseMode;
 pub use log::log;
-pub use record::{Endpoint, Name, Phase, Record, Tuning};
-pub use registry::{State, VolumeInfo};
+pub use name::Name;
+pub use record::Record;
+pub use volume_info::{State, VolumeInfo};
 
-pub type Error = crate::failure::Failure;
+pub use crate::frontend::Tuning;

@@ -1,27 +1,29 @@
-//! Opening a volume, or resuming one whose keeper has died.
+//! Opening a volume, or giving a new keeper to one whose keeper has died.
 
-use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering::Relaxed;
+use std::fs::File;
+use std::path::PathBuf;
 use std::time::Duration;
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+pub use super::abandoned::check_not_abandoned;
+use super::container::{Host, has_own_pid_namespace};
+use super::directory::VolumeLock;
+use super::error::{Error, Result};
+use super::lifecycle::Phase;
 use super::messages::Handoff;
-use super::registry::{self, Entry, VolumeInfo};
-use super::{Endpoint, Name, Phase, Record, Tuning, launch, teardown};
-use crate::failure::{Exit, Result};
-use crate::frontend::Properties;
-use crate::frontend::ublk::{self, DiskState, Shape};
-use crate::frontend::vhost_user::SocketSpec;
+use super::name::Name;
+use super::record::Record;
+use super::{abandoned, launch, registry};
+use crate::error::IoContext;
+pub use crate::frontend::EndpointSpec as Frontend;
+use crate::frontend::{Clients, Properties, Tuning};
 use crate::luks::{Header, VolumeKey};
-use crate::queue::SECTOR;
 use crate::sys::file::FileId;
 use crate::sys::retry_until_ok;
-use crate::volume::{Claimed, Location, MAX_THREADS, Policy, header};
+use crate::volume::{Claimed, Location, Policy, Shared, Store, header};
 
-pub enum Frontend {
-    Ublk { id: Option<u32>, max_request: Option<u32>, recovery: bool },
-    VhostUser(SocketSpec),
-}
-
+#[derive(Clone)]
 pub struct Plan {
     pub name: Name,
     pub location: Location,
@@ -34,219 +36,245 @@ pub struct Plan {
 }
 
 /// Returns the path that clients open, once it works.
-pub fn open(plan: Plan, unlock: impl FnOnce(&Header) -> Result<VolumeKey>) -> Result<PathBuf> {
-    plan.tuning.check()?;
-    let (mut handoff, key) = match abandoned(&plan)? {
-        Some(found) => resume(&plan, found.record, unlock)?,
-        None => fresh(&plan, unlock)?,
-    };
-    handoff.key_checksum = Some(key.checksum());
-    if plan.foreground {
-        return Err(launch::become_keeper(launch::THIS_PROGRAM.as_ref(), &handoff, &mut Some(key)));
+pub fn open<E: From<Error>>(
+    plan: Plan,
+    unlock: impl FnOnce(&Header) -> Result<VolumeKey, E>,
+) -> Result<PathBuf, E> {
+    plan.tuning.check().map_err(Error::from)?;
+    let must_outlive_container = plan.frontend.can_hang_host();
+    if must_outlive_container && has_own_pid_namespace() {
+        return Err(Error::TiedToContainer("share the host's PID namespace (--pid=host)").into());
     }
-    let path = handoff.record.path();
+    let Some(host) = Host::around_container() else { return open_here(&plan, None, unlock) };
+    let moved = match plan.as_seen_by(&host) {
+        Ok(moved) => moved,
+        Err(error) if must_outlive_container => return Err(error.into()),
+        Err(_) => return open_here(&plan, None, unlock),
+    };
+    // The key may be in one of the container's files.
+    let key = unlock(&header::read(plan.location.header_path()).map_err(Error::from)?)?;
+    let unlocked = |header: &Header| Ok::<_, Error>(header.check_volume_key(key.into_secret())?);
+    Ok(match abandoned::move_to(&host) {
+        Ok(program) => open_here(&moved, Some(program), unlocked),
+        Err(error) if must_outlive_container => Err(error),
+        Err(_) => open_here(&plan, None, unlocked),
+    }?)
+}
+
+impl Plan {
+    fn as_seen_by(&self, host: &Host) -> Result<Self> {
+        if !host.is_within_reach() {
+            return Err(Error::TiedToContainer("let it leave the container (--privileged)"));
+        }
+        let mut plan = self.clone();
+        plan.location.device = host.path_to(&self.location.device)?;
+        plan.location.header =
+            self.location.header.as_deref().map(|it| host.path_to(it)).transpose()?;
+        plan.frontend.map_folder(|folder| host.path_to(folder))?;
+        Ok(plan)
+    }
+}
+
+/// `moved_program` is given by a process that has left its container.
+fn open_here<E: From<Error>>(
+    plan: &Plan,
+    moved_program: Option<File>,
+    unlock: impl FnOnce(&Header) -> Result<VolumeKey, E>,
+) -> Result<PathBuf, E> {
+    check_not_abandoned(&plan.location.device, Some(&plan.name))?;
+    let (mut handoff, key) = match registry::find(&plan.name)? {
+        Some(volume) if volume.keeper_alive => {
+            return Err(Error::NameTaken(plan.name.clone()).into());
+        }
+        Some(volume) if abandoned::is_awaited(&volume.record)? => {
+            let key = unlock(&check_same_volume(plan, &volume.record)?)?;
+            (reopen(plan, &volume.record.fingerprint)?, key)
+        }
+        _ => {
+            let claimed = claim(plan)?;
+            let key = unlock(&claimed.header)?;
+            (create(plan, claimed, &key)?, key)
+        }
+    };
+    let (path, is_new) = (handoff.record.path(), handoff.record.phase == Phase::Opening);
+    handoff.leave_control_groups = moved_program.is_some();
     // Dropped last, so that its file goes if the keeper does not start.
     let _guard = handoff.guard.clone();
-    launch::keeper(handoff, &key)?;
+    let start = || {
+        let program = moved_program.map_or_else(|| File::open(launch::THIS_PROGRAM), Ok)?;
+        match plan.foreground {
+            true => Err(launch::become_keeper(&program, handoff, &mut Some(key))),
+            false => launch::keeper(&program, handoff, &key),
+        }
+    };
+    if let Err(error) = start() {
+        // A keeper that gives up clears up after itself, but one that is killed cannot.
+        if is_new && registry::find(&plan.name)?.is_some_and(|it| it.record.phase == Phase::Opening)
+        {
+            let _ = abandoned::close(&plan.name, true);
+        }
+        return Err(error.into());
+    }
     Ok(path)
 }
 
-/// Refuses a store whose volume, other than `except`, has lost its processes and so its claim. The
-/// requests that it had in flight would be replayed over whatever was written meanwhile.
-pub fn check_not_abandoned(device: &Path, except: Option<&Name>) -> Result<()> {
-    let store = FileId::at(device);
-    // With no runtime directory there is no such volume.
-    for VolumeInfo { record, keeper_alive, .. } in registry::all().unwrap_or_default() {
-        if Some(&record.name) != except
-            && Some(record.store) == store
-            && !keeper_alive
-            && awaited(&record)?
-        {
-            let name = &record.name;
-            return Err(Exit::Busy.because(format_args!(
-                "the device is in use by {name}, whose keeper died; open it under that name, or `close --force {name}`"
-            )));
-        }
+/// All that can be refused before a passphrase is typed.
+fn claim(plan: &Plan) -> Result<Claimed> {
+    let store = Store::claim(&plan.location.device, plan.policy.read_only)?;
+    let claimed = Claimed::of(store, &plan.location)?;
+    if plan.logical_block_size.is_some_and(|block| !claimed.size.is_multiple_of(block.into())) {
+        return Err(Error::PartialBlock);
     }
-    Ok(())
+    lift_file_size_limit(&claimed)?;
+    Ok(claimed)
 }
 
-/// The volume of this name, if its keeper is dead and clients may still be waiting for it.
-fn abandoned(plan: &Plan) -> Result<Option<VolumeInfo>> {
-    check_not_abandoned(&plan.location.device, Some(&plan.name))?;
-    match registry::find(&plan.name)? {
-        Some(found) if found.keeper_alive => Err(registry::name_taken(&plan.name)),
-        Some(found) if awaited(&found.record)? => Ok(Some(found)),
-        _ => Ok(None),
+/// The volume's processes inherit the limit.
+fn lift_file_size_limit(claimed: &Claimed) -> Result<()> {
+    let (_, limit) = getrlimit(Resource::RLIMIT_FSIZE)?;
+    setrlimit(Resource::RLIMIT_FSIZE, limit, limit)?;
+    let is_limited = matches!(claimed.store.id, FileId::File { .. }) && !claimed.store.read_only;
+    let written = if is_limited { claimed.geometry.data_offset + claimed.size } else { 0 };
+    match limit >= written.max(Shared::FILE_SIZE) {
+        true => Ok(()),
+        false => Err(Error::FileSizeLimit(limit)),
     }
 }
 
-fn awaited(record: &Record) -> Result<bool> {
-    Ok(match record.disk() {
-        Some(disk) => disk.state()? == DiskState::Started,
-        None => record.phase != Phase::Opening,
-    })
-}
-
-fn fresh(
-    plan: &Plan,
-    unlock: impl FnOnce(&Header) -> Result<VolumeKey>,
-) -> Result<(Handoff, VolumeKey)> {
-    let claimed = Claimed::open(&plan.location, plan.policy.read_only)?;
-    let mut record = describe(plan, &claimed)?;
-    let key = unlock(&claimed.header)?;
-    record.key_bits = 8 * key.len();
-    if let Frontend::Ublk { .. } = plan.frontend {
-        ublk::check_driver()?;
-    }
-    let entry = Entry::take(&plan.name)?;
-    if let Some(remains) = registry::find(&plan.name)? {
-        if awaited(&remains.record)? {
-            return Err(registry::name_taken(&plan.name));
-        }
-        teardown::remove_endpoint(
-            &remains.record,
-            teardown::orphan(&entry, &remains.record).as_ref(),
-            None,
-        )?;
-    }
-    entry.reset_counters()?;
-    entry.folder.shared()?.size.store(claimed.size, Relaxed);
-    Ok((handoff(record, entry, claimed), key))
-}
-
-fn describe(plan: &Plan, claimed: &Claimed) -> Result<Record> {
-    let Claimed { store, header, geometry, size, .. } = claimed;
+fn create(plan: &Plan, claimed: Claimed, key: &VolumeKey) -> Result<Handoff> {
+    let Claimed { store, header, geometry, size, .. } = &claimed;
     let logical_block_size = plan.logical_block_size.unwrap_or(geometry.sector_size);
-    if !size.is_multiple_of(logical_block_size.into()) {
-        return Err(Exit::Invalid
-            .because("the volume is not a whole number of blocks; change --logical-block-size"));
-    }
-    let (endpoint, granularity) = match &plan.frontend {
-        Frontend::Ublk { .. }
-            if plan.tuning.queues.is_some_and(|queues| usize::from(queues) > MAX_THREADS) =>
-        {
-            return Err(Exit::Invalid.because(format_args!(
-                "a ublk device has at most {MAX_THREADS} queues; lower --queues"
-            )));
-        }
-        Frontend::Ublk { id, max_request, .. } => {
-            let shape = Shape::plan(
-                plan.tuning.queues,
-                plan.tuning.depth,
-                *max_request,
-                &plan.tuning.cpus()?,
-            );
-            (Endpoint::NewUblk { id: *id, shape }, logical_block_size)
-        }
-        // A client may ignore the block size.
-        Frontend::VhostUser(socket) => (Endpoint::VhostUser(socket.clone()), SECTOR as u32),
-    };
-    let access = store.best_access(geometry.data_offset, granularity);
+    let access =
+        store.best_access(geometry.data_offset, plan.frontend.granularity(logical_block_size));
     let fingerprint = header.check_supported()?.value.clone();
-    let on_store = || header::describe(&plan.location.device).ok()?.fingerprints.into_iter().next();
-    Ok(Record {
+    let store_fingerprint = match plan.location.header {
+        Some(_) => header::describe(&plan.location.device)
+            .ok()
+            .and_then(|it| it.fingerprints.into_iter().next()),
+        None => Some(fingerprint.clone()),
+    };
+    let properties = Properties {
+        size: *size,
+        logical_block_size,
+        physical_block_size: logical_block_size.max(geometry.sector_size),
+        volatile_cache: store.has_volatile_cache(access),
+        policy: Policy {
+            read_only: store.read_only,
+            allow_discards: plan.policy.allow_discards
+                || header.flags.iter().any(|flag| flag == "allow-discards"),
+        },
+    };
+
+    let lock = registry::lock(&plan.name)?;
+    abandoned::clear_remains(&lock, &plan.name)?;
+    let prepare = || {
+        lock.reset_counters(*size)?;
+        Ok::<_, Error>((plan.tuning.engine()?, plan.frontend.create(properties, &plan.tuning)?))
+    };
+    let (engine, (endpoint, mut clients)) = prepare().inspect_err(|_| lock.remove())?;
+    let record = Record {
         name: plan.name.clone(),
         location: plan.location.clone(),
         store: store.id,
         uuid: header.uuid.clone(),
-        store_fingerprint: if plan.location.header.is_some() {
-            on_store()
-        } else {
-            Some(fingerprint.clone())
-        },
         fingerprint,
-        key_bits: 0,
+        store_fingerprint,
+        key_bits: 8 * key.len(),
         geometry: *geometry,
-        properties: Properties {
-            size: *size,
-            logical_block_size,
-            physical_block_size: logical_block_size.max(geometry.sector_size),
-            volatile_cache: store.has_volatile_cache(access),
-            policy: Policy {
-                read_only: store.read_only,
-                allow_discards: plan.policy.allow_discards
-                    || header.flags.iter().any(|flag| flag == "allow-discards"),
-            },
-        },
+        properties,
+        pending_size: None,
         access,
         tuning: plan.tuning.clone(),
-        engine: String::new(),
+        engine: engine.name().to_owned(),
         endpoint,
         phase: Phase::Opening,
         trouble: None,
+        deferred_close: false,
         recovering: false,
-        keeper_pid: 0,
+        keeper_pid: None,
         server_pid: None,
-    })
+    };
+    if let Err(error) = lock.save(&record).doing("cannot write to the runtime directory") {
+        clients.close();
+        let _ = abandoned::tear_down(&record, None);
+        lock.remove();
+        return Err(error.into());
+    }
+    Ok(handoff(record, lock, claimed, clients))
 }
 
-fn resume(
-    plan: &Plan,
-    mut record: Record,
-    unlock: impl FnOnce(&Header) -> Result<VolumeKey>,
-) -> Result<(Handoff, VolumeKey)> {
-    let name = &plan.name;
-    let refuse = |why: &str| {
-        Exit::Busy.because(format_args!(
-            "{name} lost its keeper, and {why}; `close --force {name}` removes it"
-        ))
-    };
+fn cannot_reopen(plan: &Plan, why: impl Into<String>) -> Error {
+    Error::CannotReopen { name: plan.name.clone(), why: why.into() }
+}
+
+fn check_same_volume(plan: &Plan, record: &Record) -> Result<Header> {
     let header = header::read(plan.location.header_path())?;
     let same_key = header.check_supported()?.value == record.fingerprint;
     if !same_key || FileId::at(&plan.location.device) != Some(record.store) {
-        return Err(refuse(&format!(
-            "it was another volume, on {}",
-            record.location.device.display()
-        )));
+        let device = record.location.device.display();
+        return Err(cannot_reopen(plan, format!("it was another volume, on {device}")));
     }
-    let same_endpoint = match (&plan.frontend, &record.endpoint) {
-        (Frontend::VhostUser(new), Endpoint::VhostUser(old)) => new.path == old.path,
-        (Frontend::Ublk { .. }, Endpoint::Ublk(_)) => true,
-        _ => false,
-    };
-    if !same_endpoint || plan.policy.read_only && !record.properties.policy.read_only {
-        return Err(refuse("it was opened with other options"));
+    if !plan.frontend.describes(&record.endpoint)
+        || plan.policy.read_only && !record.properties.policy.read_only
+    {
+        return Err(cannot_reopen(plan, "it was opened with other options"));
     }
-    if record.phase == Phase::Failed {
-        return Err(refuse("it had failed"));
+    match record.phase {
+        Phase::Failed => Err(cannot_reopen(plan, "it had failed")),
+        _ => Ok(header),
     }
-    let key = unlock(&header)?;
-
-    let entry = Entry::take(name)?;
-    match teardown::orphan(&entry, &record) {
-        Some(_) if record.disk().is_none() => {
-            return Err(refuse("its server still has a client, which would be cut off"));
-        }
-        Some(server) => teardown::end_server(&server),
-        None => {}
-    }
-    let claim = || Claimed::open(&plan.location, record.properties.policy.read_only);
-    // The kernel can close the server's files a moment after it has ended.
-    let claimed = retry_until_ok(Duration::from_secs(1), claim)?;
-    if claimed.geometry != record.geometry || claimed.size < record.properties.size {
-        return Err(refuse("its data has moved or shrunk"));
-    }
-    record.tuning = plan.tuning.clone().over(record.tuning);
-    if let Frontend::VhostUser(socket) = &plan.frontend {
-        record.endpoint = Endpoint::VhostUser(socket.clone());
-    }
-    (record.location, record.phase, record.server_pid) =
-        (plan.location.clone(), Phase::Active, None);
-    Ok((handoff(record, entry, claimed), key))
 }
 
-fn handoff(record: Record, entry: Entry, claimed: Claimed) -> Handoff {
+/// A server that still runs is left running. The new keeper replaces it as it would in a refresh.
+fn reopen(plan: &Plan, unlocked: &[u8]) -> Result<Handoff> {
+    let lock = registry::lock(&plan.name)?;
+    // Anything may have happened while the passphrase was typed.
+    let mut record = registry::get(&plan.name).inspect_err(|_| lock.remove())?.record;
+    if record.fingerprint != unlocked {
+        return Err(Error::OtherVolume);
+    }
+    check_same_volume(plan, &record)?;
+    let read_only = record.properties.policy.read_only;
+    let store = match lock.running_server(&record)? {
+        Some(_) if !record.endpoint.clients_outlive_keeper() => {
+            return Err(cannot_reopen(
+                plan,
+                "its server still has a client, which would be cut off",
+            ));
+        }
+        Some(server) => Store::claimed_by(&server, record.store, read_only).doing(format_args!(
+            "cannot share the claim of the running server; kill process {} and try again",
+            server.pid
+        ))?,
+        // The kernel can close a server's files a moment after it has ended.
+        None => retry_until_ok(Duration::from_secs(1), || {
+            Store::claim(&plan.location.device, read_only)
+        })?,
+    };
+    let claimed = Claimed::of(store, &plan.location)?;
+    if claimed.geometry != record.geometry || claimed.size < record.properties.size {
+        return Err(cannot_reopen(plan, "its data has moved or shrunk"));
+    }
+    lift_file_size_limit(&claimed)?;
+    let (endpoint, clients) = plan.frontend.reopen(record.endpoint, record.properties)?;
+    record.tuning = plan.tuning.clone().over(record.tuning);
+    (record.endpoint, record.location) = (endpoint, plan.location.clone());
+    (record.phase, record.deferred_close) = (Phase::Recovering, false);
+    Ok(handoff(record, lock, claimed, clients))
+}
+
+fn handoff(record: Record, lock: VolumeLock, claimed: Claimed, clients: Clients) -> Handoff {
     let Claimed { store, guard, .. } = claimed;
     Handoff {
         record,
-        entry,
+        lock,
         store,
         guard,
-        listener: None,
-        connection: None,
+        clients,
         requester: None,
-        terminating: false,
+        deferred_close: false,
         key_checksum: None,
+        leave_control_groups: false,
+        refresh: None,
     }
 }

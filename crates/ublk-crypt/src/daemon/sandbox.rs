@@ -9,7 +9,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use seccompiler::{BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp};
 use seccompiler::{SeccompCondition, SeccompFilter, SeccompRule};
 
-use crate::failure::{Exit, Result};
+use super::error::{Error, Result};
 use crate::sys::file::BLKDISCARD;
 use crate::sys::process::become_io_flusher;
 
@@ -52,13 +52,24 @@ const SYSTEM_CALLS: &[libc::c_long] = &[
     libc::SYS_exit_group,
 ];
 
+pub(super) fn lift_descriptor_limit() -> nix::Result<()> {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)
+}
+
+/// Only root may, and a VM's disk is no worse off than the VM without it.
+pub(super) fn protect_from_oom_killer() {
+    let _ = std::fs::write("/proc/self/oom_score_adj", "-1000");
+}
+
+/// A process that can neither get memory nor be killed would spin in the kernel for ever.
+pub(super) fn offer_to_oom_killer() {
+    let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
+}
+
 /// For a keeper, whose servers inherit all of this.
 pub(super) fn prepare_keeper(serves_kernel: bool) -> Result<()> {
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
     std::env::set_current_dir("/")?;
-    // Only root may, and a VM's disk is no worse off than the VM without it.
-    let _ = std::fs::write("/proc/self/oom_score_adj", "-1000");
     if serves_kernel {
         avoid_reclaim()?;
         stay_resident()?;
@@ -69,19 +80,13 @@ pub(super) fn prepare_keeper(serves_kernel: bool) -> Result<()> {
 }
 
 pub(super) fn avoid_reclaim() -> Result<()> {
-    become_io_flusher().map_err(|_| {
-        Exit::Denied.because(
-            "a ublk device could deadlock memory reclaim without CAP_SYS_RESOURCE; grant it",
-        )
-    })
+    become_io_flusher().map_err(|_| Error::NotAnIoFlusher)
 }
 
 /// Reading a page back in may need the very disk that this process serves.
 pub(super) fn stay_resident() -> Result<()> {
-    mlockall(MlockAllFlags::MCL_CURRENT | MlockAllFlags::MCL_FUTURE).map_err(|error| {
-        Exit::NoMemory
-            .because(format_args!("cannot lock memory ({error}); free some, or grant CAP_IPC_LOCK"))
-    })
+    mlockall(MlockAllFlags::MCL_CURRENT | MlockAllFlags::MCL_FUTURE)
+        .map_err(Error::CannotLockMemory)
 }
 
 /// Capabilities belong to threads, so each calls this. Locked memory must still be able to grow.

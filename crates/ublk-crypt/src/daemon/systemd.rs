@@ -4,10 +4,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::Command;
 
-use super::Record;
+use super::record::Record;
 
 pub(super) fn manages_us() -> bool {
-    nix::unistd::geteuid().is_root() && Path::new("/run/systemd/system").exists()
+    nix::unistd::geteuid().is_root() && sd_notify::booted().unwrap_or(false)
 }
 
 /// Tells a `Type=notify` unit that it has started.

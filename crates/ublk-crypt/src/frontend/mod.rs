@@ -1,23 +1,17 @@
 //! Each front end turns one protocol into queue requests. None ciphers or touches the store.
 
+mod endpoint;
+mod error;
+mod interface;
+mod properties;
 pub mod stream;
+mod tuning;
 pub mod ublk;
 pub mod vhost_user;
 
-use serde::{Deserialize, Serialize};
-
-use crate::volume::Policy;
-
-/// The I/O buffers of all of a volume's queues fit in this, unless options ask for more.
-const BUFFER_BUDGET: usize = 32 << 20;
-
-/// What a client sees of a disk.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Properties {
-    pub size: u64,
-    pub logical_block_size: u32,
-    pub physical_block_size: u32,
-    /// Whether a completed write still needs a flush to be durable.
-    pub volatile_cache: bool,
-    pub policy: Policy,
-}
+pub use endpoint::{Endpoint, EndpointSpec};
+pub use error::Error;
+pub use interface::{Frontend, Placement, Presence, Server, Takeover, Usage, Worker, WrittenBack};
+pub use properties::Properties;
+pub use tuning::Tuning;
+pub use vhost_user::{Clients, DeviceConfig, MappedDevice, Reconfigure};

@@ -2,7 +2,8 @@
 
 use std::io::{self, Read, Write};
 
-use crate::failure::{Context, Exit, Result};
+use super::error::{Error, Result};
+use crate::error::IoContext;
 use crate::queue::{Config, Event, Layout, Op, Outcome, Queue, Request, SECTOR, Tag};
 use crate::volume::{Access, Volume};
 
@@ -53,8 +54,7 @@ impl<'a> Pipeline<'a> {
                 Some((request, Some(outcome))) => {
                     self.chunks[usize::from(tag)] = None;
                     let (op, offset) = (request.op, request.sector * SECTOR);
-                    outcome
-                        .context(format_args!("{op:?} failed at byte {offset} of the volume"))?;
+                    outcome.doing(format_args!("{op:?} failed at byte {offset} of the volume"))?;
                     return Ok(Some(request.len as usize));
                 }
             }
@@ -92,7 +92,7 @@ pub fn export(
         pipeline.run_alone(0, Op::Read, offset, len)?;
         output
             .write_all(&pipeline.queue.buffer(0)[..len as usize])
-            .context("cannot write the output")?;
+            .doing("cannot write the output")?;
         progress(offset + len);
     }
     Ok(())
@@ -112,7 +112,7 @@ pub fn import(volume: &Volume, mut input: impl Read, mut progress: impl FnMut(u6
         let room = (size - written).min(pipeline.chunk as u64) as usize;
         let buffer = &mut pipeline.queue.buffer(tag)[..room];
         let filled = fill(&mut input, buffer)
-            .context(format_args!("cannot read the input after {written} bytes"))?;
+            .doing(format_args!("cannot read the input after {written} bytes"))?;
         let whole = filled - filled % SECTOR as usize;
         let tail = (whole < filled)
             .then(|| crate::secret::Secret::copy_of(&buffer[whole..filled]))
@@ -130,10 +130,8 @@ pub fn import(volume: &Volume, mut input: impl Read, mut progress: impl FnMut(u6
     }
     pipeline.drain()?;
     pipeline.run_alone(0, Op::Flush, 0, 0)?;
-    if written == size && fill(&mut input, &mut [0]).context("cannot read the input")? > 0 {
-        return Err(Exit::Invalid.because(format_args!(
-            "the input is larger than the volume; only its first {written} bytes were written"
-        )));
+    if written == size && fill(&mut input, &mut [0]).doing("cannot read the input")? > 0 {
+        return Err(Error::InputTooLarge(written));
     }
     Ok(written)
 }

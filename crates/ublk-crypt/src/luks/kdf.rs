@@ -5,7 +5,8 @@ use std::{fmt, fs, io, slice, thread};
 
 use argon2::{Algorithm, Argon2, Block, Params, Version};
 
-use super::{Error, Hash};
+use super::error::Error;
+use super::hash::Hash;
 use crate::secret::{Secret, THREAD_STACK, on_locked_stack};
 
 const MAX_ITERATIONS: u32 = 1 << 29;

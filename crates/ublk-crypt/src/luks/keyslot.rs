@@ -3,9 +3,16 @@
 use serde::Serialize;
 use subtle::ConstantTimeEq;
 
-use super::area::SECTOR;
-use super::{AreaCipher, Error, Hash, Kdf, Source, VolumeKey};
+use super::area::{AreaCipher, SECTOR};
+use super::error::Error;
+use super::hash::Hash;
+use super::kdf::Kdf;
+use super::source::Source;
+use super::volume_key::VolumeKey;
 use crate::secret::{Secret, on_locked_stack};
+
+/// The most of a key file that cryptsetup reads unless it is told a size.
+pub const KEY_FILE_LIMIT: usize = 8 << 20;
 
 /// cryptsetup writes 4000 stripes of the key, which is 250 KiB for the largest volume key.
 const MAX_MATERIAL: u64 = 1 << 20;
@@ -117,4 +124,29 @@ impl Keyslot {
         })??;
         recipe.digest.check(key)
     }
+}
+
+/// Tries `slots` in order, telling `trying` of each, and returns the key of the first that opens.
+pub fn unlock(
+    slots: &[&Keyslot],
+    passphrase: &[u8],
+    trying: impl Fn(&Keyslot),
+) -> Result<VolumeKey, Error> {
+    let (mut tried, mut skipped, mut starved) = (false, None, None);
+    for slot in slots {
+        trying(slot);
+        match slot.open(passphrase) {
+            Ok(Some(key)) => return Ok(key),
+            Ok(None) => tried = true,
+            Err(Error::Unsupported(reason)) => {
+                skipped = Some(format!("keyslot {}: {reason}", slot.id))
+            }
+            Err(error @ Error::Memory { .. }) => starved = Some(error),
+            Err(error) => return Err(error),
+        }
+    }
+    Err(starved.unwrap_or(match skipped {
+        Some(reason) if !tried => Error::Unsupported(reason),
+        skipped => Error::WrongPassphrase { skipped },
+    }))
 }

@@ -1,6 +1,6 @@
 //! Signs that a disk was put to another use, although a second LUKS2 header survives on it.
 
-use super::Source;
+use super::source::Source;
 
 const SIGNATURES: &[(&str, u64, &[u8])] = &[
     ("ext filesystem", 0x438, b"\x53\xef"),

@@ -1,8 +1,11 @@
 //! The LUKS1 header: one fixed-size record with eight keyslots.
 
-use super::keyslot::Stripes;
-use super::{AreaCipher, Digest, Error, Header, Kdf, Keyslot, Priority, Recipe, Segment, Source};
-use super::{number, text};
+use super::area::AreaCipher;
+use super::error::Error;
+use super::header::{Header, Segment};
+use super::kdf::Kdf;
+use super::keyslot::{Digest, Keyslot, Priority, Recipe, Stripes};
+use super::source::{Source, number, text};
 
 const SIZE: usize = 592;
 const SLOTS_START: usize = 208;

@@ -2,7 +2,10 @@
 
 use sha2::{Digest, Sha256};
 
-use super::{Error, Header, MAGIC, Source, number, signatures, text, v2_metadata};
+use super::error::Error;
+use super::header::Header;
+use super::source::{MAGIC, Source, number, text};
+use super::{signatures, v2_metadata};
 
 const SECOND_MAGIC: &[u8] = b"SKUL\xba\xbe";
 const BINARY_SIZE: usize = 4096;
@@ -38,8 +41,9 @@ pub(super) fn read(source: &dyn Source) -> Result<Header, Error> {
             None => (second.header, "first copy is damaged"),
         },
     };
-    header.warning =
-        Some(format!("the LUKS header's {problem}; using the other. `cryptsetup repair` mends it"));
+    let damage =
+        format!("the LUKS header's {problem}; using the other. `cryptsetup repair` mends it");
+    header.warning = Some(damage + &header.warning.map(|it| format!("; {it}")).unwrap_or_default());
     Ok(header)
 }
 

@@ -7,10 +7,13 @@ use argon2::Algorithm;
 use base64ct::{Base64, Encoding};
 use serde::de::{self, DeserializeOwned};
 use serde::{Deserialize, Deserializer};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::keyslot::Stripes;
-use super::{AreaCipher, Digest, Error, Header, Kdf, Keyslot, Priority, Recipe, Segment, Token};
+use super::area::AreaCipher;
+use super::error::Error;
+use super::header::{Header, REENCRYPTION_PENDING, Reencryption, Segment, Token};
+use super::kdf::Kdf;
+use super::keyslot::{Digest, Keyslot, Priority, Recipe, Stripes};
 
 /// cryptsetup allows 32 keyslots, tokens and segments, and 8 digests.
 const MAX_OBJECTS: usize = 32;
@@ -163,7 +166,9 @@ impl Metadata {
         let digests = self.digests.values().map(parse_digest).collect::<Result<Vec<_>, _>>()?;
         let mut covering = digests.iter().filter(|it| it.bindings.segments.contains(segment_id));
         let data_digest = covering.next().map(|it| it.digest.clone());
-        if covering.next().is_some() {
+        let reencryption = self.reencryption(&digests);
+        // Both keys cover the segment that is being re-encrypted.
+        if covering.next().is_some() && reencryption != Some(Reencryption::Moving) {
             return Err("several digests cover one segment".into());
         }
 
@@ -183,6 +188,9 @@ impl Metadata {
         });
 
         Ok(Header {
+            reencryption,
+            warning: (reencryption == Some(Reencryption::Pending))
+                .then(|| REENCRYPTION_PENDING.to_owned()),
             end,
             segment,
             keyslots: keyslots.collect(),
@@ -193,7 +201,7 @@ impl Metadata {
                 .filter_map(|raw| base64(&raw["digest"]).ok())
                 .collect(),
             refusal: self
-                .refusal()
+                .refusal(reencryption)
                 .or(segment_refusal)
                 .or(data_digest.clone().and_then(Result::err)),
             digest: data_digest.and_then(Result::ok),
@@ -202,28 +210,57 @@ impl Metadata {
         })
     }
 
-    fn refusal(&self) -> Option<String> {
+    fn requirements(&self) -> Result<Vec<String>, String> {
         let requirements = match &self.config.requirements {
             // cryptsetup writes the first form, and the specification shows the second.
             Value::Object(classes) => classes.get("mandatory").unwrap_or(&Value::Null),
             other => other,
         };
-        let names = match typed::<Option<Vec<String>>>("requirements", requirements) {
-            Ok(names) => names.unwrap_or_default().join(", "),
+        Ok(typed::<Option<_>>("requirements", requirements)?.unwrap_or_default())
+    }
+
+    /// cryptsetup keeps a copy of the segment as it was, and splits the real one before it moves a
+    /// byte. Anything but one real segment that equals the copy is taken to be on the move.
+    fn reencryption(&self, digests: &[BoundDigest]) -> Option<Reencryption> {
+        let requirements = self.requirements().ok()?;
+        requirements.iter().find(|name| name.contains("reencrypt"))?;
+        let flagged = |flag| self.segments.iter().find(|(_, it)| it["flags"] == json!([flag]));
+        let unmoved = || {
+            let (id, segment) = self.segments.first_key_value()?;
+            let ((previous_id, previous), _) =
+                (flagged("backup-previous")?, flagged("backup-final")?);
+            let mut previous = previous.as_object()?.clone();
+            previous.remove("flags");
+            let covers_both = |it: &BoundDigest| {
+                [id, previous_id].iter().all(|id| it.bindings.segments.contains(id))
+            };
+            Some(
+                matches!(&requirements[..], [only] if only.starts_with("online-reencrypt"))
+                    && self.segments.len() == 3
+                    && segment.as_object() == Some(&previous)
+                    && digests.iter().any(covers_both),
+            )
+        };
+        Some(if unmoved() == Some(true) { Reencryption::Pending } else { Reencryption::Moving })
+    }
+
+    fn refusal(&self, reencryption: Option<Reencryption>) -> Option<String> {
+        let names = match self.requirements() {
+            Ok(names) => names.join(", "),
             Err(reason) => return Some(reason),
         };
         let is_null = |slot: &Value| {
             slot["area"]["encryption"].as_str().is_some_and(|name| name.contains("null"))
         };
-        if names.contains("reencrypt") {
+        if reencryption == Some(Reencryption::Moving) {
             Some(format!(
                 "re-encryption is unfinished ({names}); finish it with `cryptsetup reencrypt --resume-only`"
             ))
-        } else if !names.is_empty() {
+        } else if reencryption.is_none() && !names.is_empty() {
             Some(format!(
                 "the volume has requirements that are not supported ({names}); use cryptsetup"
             ))
-        } else if self.segments.len() > 1 {
+        } else if reencryption.is_none() && self.segments.len() > 1 {
             Some("several data segments are not supported; use cryptsetup".into())
         } else if self.keyslots.values().any(is_null) {
             Some("a keyslot uses the null cipher, which any passphrase opens; the header may be forged".into())

@@ -4,7 +4,7 @@ use std::io;
 
 use memmap2::{Advice, MmapMut, MmapRaw};
 
-use super::Tag;
+use super::request::Tag;
 use crate::secret::Secret;
 
 const PAGE: usize = 4096;

@@ -7,28 +7,17 @@ use io_uring::types::FsyncFlags;
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 
-use super::{DISCARD, FLUSH, Outcome, Queue, STORE_FILE, Tag};
+use super::request::{Outcome, Tag};
+use super::ring::STORE_FILE;
+use super::state::{DISCARD, FLUSH, Queue};
 use crate::sys::file::{FileId, discard_blocks};
-use crate::volume::Access;
+use crate::volume::{Access, Kind};
 
 const BLOCK_URING_CMD_DISCARD: u32 = 0x1200;
 const PUNCH: FallocateFlags =
     FallocateFlags::FALLOC_FL_PUNCH_HOLE.union(FallocateFlags::FALLOC_FL_KEEP_SIZE);
 /// No block device has larger logical blocks than this.
 const LARGEST_BLOCK: u64 = 4096;
-
-/// One `fdatasync` runs at a time: two on one description would split an error between them.
-/// Those who ask meanwhile share the next.
-pub(super) struct Flushes {
-    running: Vec<Tag>,
-    waiting: Vec<Tag>,
-}
-
-impl Flushes {
-    pub fn new(depth: usize) -> Self {
-        Self { running: Vec::with_capacity(depth), waiting: Vec::with_capacity(depth) }
-    }
-}
 
 impl Queue<'_> {
     pub(super) fn start_flush(&mut self, tag: Tag) {
@@ -53,6 +42,9 @@ impl Queue<'_> {
     }
 
     pub(super) fn flush_completed(&mut self, outcome: Outcome) {
+        if let Err(error) = outcome {
+            self.volume.shared.note_store_error(Kind::Flush, error);
+        }
         let failed_before = self.volume.shared.flush_failed.fetch_or(outcome.is_err(), Relaxed);
         let outcome = outcome.and(if failed_before { Err(Errno::EIO) } else { Ok(()) });
         while let Some(tag) = self.flushes.running.pop() {

@@ -1,4 +1,4 @@
-//! Reads and writes. A piece is one buffer's worth of a request, and has that buffer's index.
+//! Reads and writes, a buffer at a time.
 
 use std::slice;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,18 +7,12 @@ use io_uring::opcode;
 use nix::errno::Errno;
 use nix::sys::uio::{pread, pwrite};
 
-use super::request::DataOffset;
-use super::{Cursor, LONG, Layout, Op, Outcome, PIECE, Queue, STORE_FILE, Tag};
+use super::backlog::LONG;
+use super::buffers::Layout;
+use super::request::{DataOffset, Op, Outcome, Tag};
+use super::ring::STORE_FILE;
+use super::state::{PIECE, Piece, Queue};
 use crate::volume::Access;
-
-#[derive(Clone, Copy, Default)]
-pub(super) struct Piece {
-    tag: Tag,
-    offset: DataOffset,
-    pub len: usize,
-    transferred: usize,
-    cursor: Cursor,
-}
 
 impl Queue<'_> {
     #[inline(always)]
@@ -144,6 +138,7 @@ impl Queue<'_> {
             }
             Ok(()) => {}
             Err(error) => {
+                self.volume.shared.note_store_error(job.request.op.kind(), error);
                 (job.error, job.uncut) = (Some(error), 0);
                 self.backlog.abandon(tag);
             }

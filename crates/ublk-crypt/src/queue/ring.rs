@@ -5,9 +5,13 @@ use std::mem::ManuallyDrop;
 use std::os::fd::RawFd;
 
 use io_uring::register::Restriction;
-use io_uring::{IoUring, cqueue, opcode, squeue};
+use io_uring::{IoUring, cqueue, opcode, squeue, types};
 
-use crate::failure::{Exit, Failure};
+use super::error::Error;
+
+/// The ring's registered files.
+pub(super) const STORE_FILE: types::Fixed = types::Fixed(0);
+pub const FRONTEND_FILE: types::Fixed = types::Fixed(1);
 
 const SUBMISSION_ENTRIES: u32 = 128;
 const ENTER_GETEVENTS: u32 = 1;
@@ -26,20 +30,6 @@ const OPERATIONS: [u8; 9] = [
     opcode::PollRemove::CODE,
 ];
 
-/// Says what to do about a ring that could not be made.
-pub fn explain_setup(error: io::Error) -> Failure {
-    match error.raw_os_error() {
-        Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => Exit::Denied.because(
-            "io_uring is blocked here; set the sysctl kernel.io_uring_disabled to 0, or in a \
-             container allow the io_uring system calls in its seccomp profile",
-        ),
-        Some(libc::ENOMEM) => Exit::NoMemory
-            .because("no memory for io_uring; raise the locked-memory limit (ulimit -l)"),
-        _ => Exit::Invalid
-            .because(format_args!("cannot set up io_uring: {error}; Linux 6.6 or later is needed")),
-    }
-}
-
 pub(super) struct Ring {
     ring: ManuallyDrop<IoUring>,
     enter_flags: u32,
@@ -48,7 +38,7 @@ pub(super) struct Ring {
 
 impl Ring {
     /// A disabled ring that only this thread may use.
-    pub fn new(most_in_flight: usize) -> Result<Self, Failure> {
+    pub fn new(most_in_flight: usize) -> Result<Self, Error> {
         let ring: IoUring = IoUring::builder()
             .setup_single_issuer()
             .setup_defer_taskrun()
@@ -58,7 +48,7 @@ impl Ring {
             .setup_r_disabled()
             .setup_cqsize((most_in_flight as u32).max(2 * SUBMISSION_ENTRIES))
             .build(SUBMISSION_ENTRIES)
-            .map_err(explain_setup)?;
+            .map_err(Error::from_setup)?;
         // Waiting for a client is not waiting for a disk, and should not show as iowait.
         let no_iowait = if ring.params().is_feature_no_iowait() { ENTER_NO_IOWAIT } else { 0 };
         Ok(Self {
@@ -137,7 +127,7 @@ impl Drop for Ring {
     fn drop(&mut self) {
         // Otherwise the kernel closes the store some milliseconds after the ring, and a successor
         // waits. Unregistering all files would wait for ublk's fetches, for ever, on Linux 6.12.
-        let _ = self.ring.submitter().register_files_update(super::STORE_FILE.0, &[-1]);
+        let _ = self.ring.submitter().register_files_update(STORE_FILE.0, &[-1]);
         if !self.closes_with_process {
             // SAFETY: the ring is not used again.
             unsafe { ManuallyDrop::drop(&mut self.ring) };

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
+use nix::sys::stat::{major, minor};
 use serde::{Deserialize, Serialize};
 
 use super::wait::retry_for;
@@ -38,6 +39,12 @@ impl FileId {
         fs::metadata(path).ok().map(Self::from)
     }
 
+    /// A block device's folder under /sys.
+    pub fn in_sysfs(self) -> Option<PathBuf> {
+        let Self::Block { device } = self else { return None };
+        Some(format!("/sys/dev/block/{}:{}", major(device), minor(device)).into())
+    }
+
     /// The name of a loop device that is backed by this.
     pub fn loop_device(self) -> Option<String> {
         fs::read_dir("/sys/block").ok()?.flatten().find_map(|disk| {
@@ -60,9 +67,9 @@ pub fn is_still_at(path: &Path, lock: &File) -> io::Result<bool> {
     Ok(FileId::at(path) == Some(FileId::of(lock)?))
 }
 
-/// Takes a shared flock. `None` if an exclusive one is still in the way after `patience`.
-pub fn lock_shared_within(file: &File, patience: Duration) -> Option<io::Result<()>> {
-    retry_for(patience, || match file.try_lock_shared() {
+/// Takes a shared flock. `None` if an exclusive one is still in the way after `timeout`.
+pub fn lock_shared_within(file: &File, timeout: Duration) -> Option<io::Result<()>> {
+    retry_for(timeout, || match file.try_lock_shared() {
         Err(TryLockError::WouldBlock) => None,
         outcome => Some(outcome.map_err(Into::into)),
     })
@@ -90,17 +97,55 @@ impl ByteLock {
     /// Returns false if another description's lock is in the way.
     pub fn try_take(self, file: &File, exclusive: bool) -> io::Result<bool> {
         let kind = if exclusive { libc::F_WRLCK } else { libc::F_RDLCK };
-        match fcntl(file, FcntlArg::F_OFD_SETLK(&self.describe(kind))) {
-            Ok(_) => Ok(true),
-            Err(Errno::EAGAIN | Errno::EACCES) => Ok(false),
-            Err(error) => Err(error.into()),
-        }
+        granted(fcntl(file, FcntlArg::F_OFD_SETLK(&self.describe(kind))))
+    }
+
+    /// Takes the lock for this process and not for the description, so that others can learn from
+    /// the kernel who holds it. Closing any descriptor of the file lets go of it.
+    pub fn try_take_as_process(self, file: &File) -> io::Result<bool> {
+        granted(fcntl(file, FcntlArg::F_SETLK(&self.describe(libc::F_WRLCK))))
+    }
+
+    pub fn holder(self, file: &File) -> io::Result<Option<LockHolder>> {
+        let mut lock = self.describe(libc::F_WRLCK);
+        fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock))?;
+        Ok((lock.l_type != libc::F_UNLCK as libc::c_short).then_some(match lock.l_pid {
+            ..0 => LockHolder::Description,
+            0 => LockHolder::OutOfSight,
+            pid => LockHolder::Process(pid as u32),
+        }))
     }
 
     pub fn is_held_by_another(self, file: &File) -> io::Result<bool> {
-        let mut lock = self.describe(libc::F_WRLCK);
-        fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock))?;
-        Ok(lock.l_type != libc::F_UNLCK as libc::c_short)
+        Ok(self.holder(file)?.is_some())
+    }
+
+    /// Whether this very description holds the lock.
+    pub fn is_held_through(self, file: &File) -> bool {
+        let end =
+            if self.len == 0 { "EOF".into() } else { (self.start + self.len - 1).to_string() };
+        let is_this = |line: &str| {
+            line.starts_with("lock:") && line.ends_with(&format!(" {} {end}", self.start))
+        };
+        fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_raw_fd()))
+            .is_ok_and(|info| info.lines().any(is_this))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LockHolder {
+    /// With its number in our own PID namespace.
+    Process(u32),
+    /// A process that has no number in our PID namespace.
+    OutOfSight,
+    Description,
+}
+
+fn granted(outcome: nix::Result<libc::c_int>) -> io::Result<bool> {
+    match outcome {
+        Ok(_) => Ok(true),
+        Err(Errno::EAGAIN | Errno::EACCES) => Ok(false),
+        Err(error) => Err(error.into()),
     }
 }
 

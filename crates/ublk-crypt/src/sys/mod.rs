@@ -3,6 +3,7 @@
 pub mod cpus;
 mod descriptor;
 pub mod file;
+pub mod mounts;
 mod path;
 pub mod process;
 mod wait;
@@ -10,4 +11,4 @@ mod wait;
 pub use descriptor::{Fd, receive_exact, send_all, with_descriptors};
 pub use path::{ExactPath, unescape_octal};
 pub use process::page_size;
-pub use wait::{first_ready, retry_for, retry_until_ok, wait_until};
+pub use wait::{first_ready, hangs_up_within, retry_for, retry_until_ok, wait_until};

@@ -1,7 +1,8 @@
 //! Processes and threads.
 
+use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -9,6 +10,9 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{SysconfVar, sysconf};
+use rustix::process::{
+    Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open, pidfd_send_signal,
+};
 
 use super::wait::first_ready;
 
@@ -20,33 +24,39 @@ pub struct Process {
 
 impl Process {
     pub fn open(pid: u32) -> io::Result<Self> {
-        // SAFETY: the call takes only integers.
-        let handle = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
-        // SAFETY: the kernel has just made this descriptor for us alone.
-        Ok(Self { pid, handle: unsafe { OwnedFd::from_raw_fd(handle as i32) } })
+        let number = Pid::from_raw(pid as i32).ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(Self { pid, handle: pidfd_open(number, PidfdFlags::empty())? })
     }
 
     /// Does nothing if the process has ended.
     pub fn signal(&self, signal: Signal) {
-        // SAFETY: a null `siginfo` is allowed, and the rest are integers.
-        unsafe {
-            libc::syscall(
-                libc::SYS_pidfd_send_signal,
-                self.handle.as_raw_fd(),
-                signal as i32,
-                0usize,
-                0,
-            )
-        };
+        let signal = rustix::process::Signal::from_named_raw(signal as i32).expect("it has a name");
+        let _ = pidfd_send_signal(&self.handle, signal);
     }
 
-    pub fn ends_within(&self, limit: Duration) -> bool {
-        matches!(first_ready(&[Some(self.as_fd())], Some(limit)), Ok(Some(_)))
+    pub fn has_ended(&self) -> bool {
+        self.ends_within(Some(Duration::ZERO))
+    }
+
+    pub fn ends_within(&self, limit: Option<Duration>) -> bool {
+        matches!(first_ready(&[Some(self.as_fd())], limit), Ok(Some(_)))
     }
 
     /// Reaps the process if it is a child that has ended.
     pub fn reap(&self) -> Option<WaitStatus> {
         waitid(Id::PIDFd(self.as_fd()), WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG).ok()
+    }
+
+    /// Duplicates of its descriptors, which share their locks. It takes a debugger's rights.
+    pub fn copy_descriptors(&self) -> io::Result<Vec<File>> {
+        let entries = fs::read_dir(format!("/proc/{}/fd", self.pid))?.flatten();
+        let numbers = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let copies = numbers.map(|number| pidfd_getfd(self, number, PidfdGetfdFlags::empty()));
+        // It may close one meanwhile.
+        copies
+            .filter(|copy| !matches!(copy, Err(rustix::io::Errno::BADF)))
+            .map(|copy| Ok(copy?.into()))
+            .collect()
     }
 }
 

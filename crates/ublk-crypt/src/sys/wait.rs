@@ -28,6 +28,13 @@ pub fn first_ready(
         .map(|((index, _), _)| index))
 }
 
+/// Whether the other end closes a socket in time, whatever it has sent before.
+pub fn hangs_up_within(socket: BorrowedFd<'_>, limit: Duration) -> bool {
+    // Hanging up is always reported.
+    let mut polls = [PollFd::new(socket, PollFlags::empty())];
+    poll(&mut polls, limit.try_into().unwrap_or(PollTimeout::MAX)) == Ok(1)
+}
+
 /// Calls `attempt` until it returns something or `limit` has passed.
 pub fn retry_for<T>(limit: Duration, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
     let start = std::time::Instant::now();

@@ -9,7 +9,7 @@ use super::geometry::Geometry;
 use super::guard::ReencryptionGuard;
 use super::header;
 use super::store::{Store, locate};
-use crate::luks::Header;
+use crate::luks::{Header, Reencryption};
 use crate::sys::ExactPath;
 use crate::sys::file::FileId;
 
@@ -51,13 +51,21 @@ pub struct Claimed {
 }
 
 impl Claimed {
+    /// Also waits for the writes of any earlier server.
     pub fn open(location: &Location, read_only: bool) -> Result<Self> {
-        let store = Store::claim(&location.device, read_only)?;
+        let claimed = Self::of(Store::claim(&location.device, read_only)?, location)?;
+        claimed.store.fence()?;
+        Ok(claimed)
+    }
+
+    pub fn of(store: Store, location: &Location) -> Result<Self> {
         // The header names the guard, and can be trusted not to start moving only once we hold it.
         let guard = ReencryptionGuard::take(&header::describe(location.header_path())?)?;
         let header = header::read(location.header_path())?;
         let (geometry, size) = location.measure(&header, store.size()?)?;
-        store.fence()?;
+        if header.reencryption == Some(Reencryption::Pending) && guard.is_none() {
+            return Err(Error::UnguardedReencryption);
+        }
         Ok(Self { store, guard, header, geometry, size })
     }
 }

@@ -30,17 +30,41 @@ struct OfKind {
     bytes: AtomicU64,
     errors: AtomicU64,
     latency: [AtomicU64; BUCKETS],
+    /// Those that have not finished are in flight.
+    started: AtomicU64,
 }
 
 /// One thread's counters.
 #[repr(C)]
 pub struct Counters([OfKind; Kind::ALL.len()]);
 
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Progress {
+    pub finished: u64,
+    pub in_flight: u64,
+}
+
 fn add(counter: &AtomicU64, amount: u64) {
     counter.store(counter.load(Relaxed).wrapping_add(amount), Relaxed);
 }
 
 impl Counters {
+    #[inline]
+    pub fn start(&self, kind: Kind) {
+        add(&self.0[kind as usize].started, 1);
+    }
+
+    pub fn progress(&self, kind: Kind) -> Progress {
+        let counters = &self.0[kind as usize];
+        let finished = counters.requests.load(Relaxed);
+        Progress { finished, in_flight: counters.started.load(Relaxed).saturating_sub(finished) }
+    }
+
+    /// For a new server, which is given the last one's requests afresh.
+    pub fn forget_in_flight(&self) {
+        self.0.iter().for_each(|it| it.started.store(it.requests.load(Relaxed), Relaxed));
+    }
+
     /// Counts a finished request, with its length if it succeeded.
     #[inline]
     pub fn count(&self, kind: Kind, bytes: Option<u64>) {

@@ -20,6 +20,16 @@ pub enum Error {
     HeaderLocked,
     #[error("cryptsetup is re-encrypting this volume; wait until it is done")]
     Reencrypting,
+    #[error(
+        "re-encryption has been begun, and only root can keep it from going on under an open \
+         volume; finish it with `cryptsetup reencrypt --resume-only`"
+    )]
+    UnguardedReencryption,
+    #[error(
+        "aes-xts-plain repeats its tweaks after 2 TiB, and is supported only up to there; use \
+         dm-crypt, or convert with `cryptsetup reencrypt --cipher aes-xts-plain64`"
+    )]
+    BeyondPlainTweaks,
     #[error("this is a detached header; name the data device, and give the header with --header")]
     DetachedHeader,
     #[error("the data overlaps the LUKS header; restore it with `cryptsetup luksHeaderRestore`")]

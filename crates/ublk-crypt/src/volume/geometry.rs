@@ -3,7 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Result};
-use crate::luks::Header;
+use crate::luks::{DATA_CIPHER, Header, SHORT_TWEAK_CIPHER};
+
+/// Up to here, 32-bit and 64-bit sector numbers are the same.
+const SHORT_TWEAK_LIMIT: u64 = 512 << 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Geometry {
@@ -11,6 +14,9 @@ pub struct Geometry {
     /// Set if the header fixes the size. Otherwise the data runs to the end of the store.
     pub fixed_size: Option<u64>,
     pub sector_size: u32,
+    /// The cipher is `aes-xts-plain`, whose tweaks have 32 bits.
+    #[serde(default)]
+    pub short_tweaks: bool,
 }
 
 impl Geometry {
@@ -25,7 +31,12 @@ impl Geometry {
             data_offset: segment.offset,
             fixed_size: segment.size,
             sector_size: segment.sector_size,
+            short_tweaks: segment.cipher == SHORT_TWEAK_CIPHER,
         })
+    }
+
+    pub fn cipher(&self) -> &'static str {
+        if self.short_tweaks { SHORT_TWEAK_CIPHER } else { DATA_CIPHER }
     }
 
     /// The size of the data in a store of `store_size` bytes.
@@ -37,6 +48,7 @@ impl Geometry {
             return Err(Error::TooSmall { size: store_size, needed });
         }
         match size % u64::from(self.sector_size) {
+            0 if self.short_tweaks && size > SHORT_TWEAK_LIMIT => Err(Error::BeyondPlainTweaks),
             0 => Ok(size),
             stray => Err(Error::StrayBytes { stray, sector_size: self.sector_size.into() }),
         }

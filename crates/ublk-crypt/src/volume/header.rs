@@ -12,16 +12,16 @@ use super::store::open_disk;
 use crate::luks::{self, Header, Source};
 use crate::sys::file::{FileId, lock_shared_within};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The header with its keyslots, ready to unlock.
 pub fn read(path: &Path) -> Result<Header> {
-    while_locked(&open_disk(path, false, false)?, PATIENCE, Header::read)?.map_err(Error::at(path))
+    while_locked(&open_disk(path, false, false)?, TIMEOUT, Header::read)?.map_err(Error::at(path))
 }
 
 /// The description alone.
 pub fn describe(path: &Path) -> Result<Header> {
-    while_locked(&open_disk(path, false, false)?, PATIENCE, Header::describe)?
+    while_locked(&open_disk(path, false, false)?, TIMEOUT, Header::describe)?
         .map_err(Error::at(path))
 }
 
@@ -36,7 +36,7 @@ pub fn is_luks(path: &Path) -> bool {
 /// once, or `luksAddKey` would wait for it.
 pub fn while_locked(
     file: &File,
-    patience: Duration,
+    timeout: Duration,
     read: fn(&dyn Source) -> Result<Header, luks::Error>,
 ) -> Result<Result<Header, luks::Error>> {
     let lock = match FileId::of(file)? {
@@ -48,7 +48,7 @@ pub fn while_locked(
             File::open(format!("{LOCK_DIRECTORY}/L_{}:{}", major(device), minor(device))).ok()
         }
     };
-    if lock.as_ref().is_some_and(|lock| lock_shared_within(lock, patience).is_none()) {
+    if lock.as_ref().is_some_and(|lock| lock_shared_within(lock, timeout).is_none()) {
         return Err(Error::HeaderLocked);
     }
     let header = read(file);

@@ -11,10 +11,10 @@ mod store;
 mod unlocked;
 
 pub use claimed::{Claimed, Location};
-pub use counters::{Counters, Kind, Totals};
+pub use counters::{Counters, Kind, Progress, Totals};
 pub use error::Error;
 pub use geometry::Geometry;
 pub use guard::{LOCK_DIRECTORY, ReencryptionGuard};
-pub use shared::{MAX_THREADS, Shared};
+pub use shared::{MAX_THREADS, Shared, State};
 pub use store::{Access, Store, locate, open_disk};
 pub use unlocked::{Policy, Volume};

@@ -3,16 +3,17 @@
 use std::fs::File;
 use std::io;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::Relaxed};
 
 use memmap2::{MmapMut, MmapRaw};
+use nix::errno::Errno;
 
-use super::counters::{Counters, Kind, Totals};
+use super::counters::{Counters, Kind, Progress, Totals};
 
 /// The most queue threads that a volume may have.
 pub const MAX_THREADS: usize = 32;
 
-/// Changing this layout needs a new protocol version.
+/// Every version maps the same file, so a new field goes where there was padding, and starts as 0.
 #[repr(C)]
 pub struct State {
     /// How many bytes of data may be reached.
@@ -22,12 +23,39 @@ pub struct State {
     pub halted: AtomicBool,
     /// Once set, every flush fails: the kernel has dropped writes, and says so only once.
     pub flush_failed: AtomicBool,
+    /// The kernel has been told to recover the disk, and has not been told that it is done.
+    pub recovery_begun: AtomicBool,
+    /// The keeper has stopped sampling the counters, and wants to be woken by the next request.
+    pub monitor_asleep: AtomicBool,
+    /// For each kind of request, the store's last errno, until such requests succeed again.
+    pub store_errors: [AtomicI32; Kind::ALL.len()],
     pub threads: [Counters; MAX_THREADS],
 }
+
+const _: () = assert!(std::mem::offset_of!(State, threads) == 64 && size_of::<State>() == 286_784);
 
 impl State {
     pub fn size(&self) -> u64 {
         self.size.load(Relaxed)
+    }
+
+    #[cold]
+    pub fn note_store_error(&self, kind: Kind, error: Errno) {
+        self.store_errors[kind as usize].store(error as i32, Relaxed);
+    }
+
+    pub fn store_error(&self, kind: Kind) -> Option<Errno> {
+        let errno = self.store_errors[kind as usize].load(Relaxed);
+        (errno != 0).then(|| Errno::from_raw(errno))
+    }
+
+    pub fn describe_store_error(&self, kind: Kind) -> Option<String> {
+        Some(format!("the backing store failed a {} ({})", kind.name(), self.store_error(kind)?))
+    }
+
+    /// Of each thread, for each kind of request.
+    pub fn progress(&self) -> impl Iterator<Item = Progress> {
+        self.threads.iter().flat_map(|thread| Kind::ALL.map(|kind| thread.progress(kind)))
     }
 
     pub fn requests(&self) -> u64 {

@@ -6,7 +6,6 @@ use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::sys::stat::{major, minor};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use nix::sys::statvfs::{FsFlags, fstatvfs};
 use serde::{Deserialize, Serialize};
@@ -15,6 +14,7 @@ use super::error::{Error, Result};
 use crate::error::IoContext;
 use crate::luks::Source;
 use crate::sys::file::{self, ByteLock, FileId};
+use crate::sys::process::Process;
 use crate::sys::{Fd, wait_until};
 
 /// Held by every description that a ring writes to. The kernel keeps those open until the last
@@ -122,6 +122,19 @@ impl Store {
         Ok(Self { claim: Fd::new(claim), id, read_only })
     }
 
+    /// Shares the claim that `holder` has, so that it never lapses.
+    pub fn claimed_by(holder: &Process, id: FileId, read_only: bool) -> io::Result<Self> {
+        let is_claim =
+            |file: &File| CLAIM.is_held_through(file) && FileId::of(file).ok() == Some(id);
+        let claim = holder.copy_descriptors()?.into_iter().find(is_claim);
+        let claim = claim.ok_or_else(|| io::Error::other("it does not hold the backing store"))?;
+        Ok(Self { claim: Fd::new(claim), id, read_only })
+    }
+
+    pub fn descriptor(&self) -> &Fd {
+        &self.claim
+    }
+
     pub fn file(&self) -> &File {
         &self.claim
     }
@@ -146,15 +159,9 @@ impl Store {
 
     /// False only for a disk that we reach directly and that the kernel itself never flushes.
     pub fn has_volatile_cache(&self, access: Access) -> bool {
-        let (FileId::Block { device }, Access::Direct) = (self.id, access) else { return true };
+        let (Some(folder), Access::Direct) = (self.id.in_sysfs(), access) else { return true };
         // A partition's queue is its disk's.
-        let setting = |queue| {
-            fs::read(format!(
-                "/sys/dev/block/{}:{}/{queue}/write_cache",
-                major(device),
-                minor(device)
-            ))
-        };
+        let setting = |queue| fs::read(folder.join(queue).join("write_cache"));
         !setting("queue")
             .or_else(|_| setting("../queue"))
             .is_ok_and(|mode| mode == b"write through\n")
@@ -172,8 +179,13 @@ impl Store {
             .open(file::path_of(self.file()))?;
         // Saves a clock reading on every request. Only the file's owner may ask for it.
         let _ = fcntl(&own, FcntlArg::F_SETFL(OFlag::from_bits_retain(flags | libc::O_NOATIME)));
-        match self.read_only || FENCE.try_take(&own, false)? {
-            true => Ok(own),
+        Ok(own)
+    }
+
+    /// Keeps a successor at the fence until a queue's description is closed.
+    pub fn hold_fence(&self, description: &File) -> io::Result<()> {
+        match self.read_only || FENCE.try_take(description, false)? {
+            true => Ok(()),
             false => Err(io::ErrorKind::ResourceBusy.into()),
         }
     }
@@ -181,6 +193,15 @@ impl Store {
     /// Waits until no earlier queue can still write, for as long as the store takes.
     pub fn fence(&self) -> io::Result<()> {
         wait_until(|| FENCE.is_held_by_another(&self.claim).map(|held| !held))
+    }
+
+    /// Flushes a store that is no longer claimed, if `path` still leads to it.
+    pub fn flush_unclaimed(path: &Path, id: FileId) -> Result<io::Result<()>> {
+        let file = open_disk(path, false, false)?;
+        if FileId::of(&file)? != id {
+            return Err(io::Error::other(format!("{} is another file now", path.display())).into());
+        }
+        Ok(Self { claim: Fd::new(file), id, read_only: false }.flush())
     }
 
     /// Makes durable all that any queue has written. No queue may be running.
@@ -214,6 +235,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         let store = Store::claim(file.path(), false).unwrap();
         let writer = store.open_for_queue(Access::Buffered).unwrap();
+        store.hold_fence(&writer).unwrap();
         std::thread::scope(|scope| {
             let fence = scope.spawn(|| store.fence());
             std::thread::sleep(std::time::Duration::from_millis(100));

@@ -1,5 +1,8 @@
 //! A volume with its cipher.
 
+use std::io::Write;
+use std::sync::atomic::Ordering::Relaxed;
+
 use serde::{Deserialize, Serialize};
 use xts_engine::{Backend, Xts};
 
@@ -9,6 +12,7 @@ use super::shared::Shared;
 use super::store::Store;
 use crate::luks::VolumeKey;
 use crate::secret::Locked;
+use crate::sys::Fd;
 
 /// What queues need to serve a volume.
 pub struct Volume {
@@ -17,6 +21,8 @@ pub struct Volume {
     pub policy: Policy,
     pub cipher: Locked<Xts>,
     pub shared: Shared,
+    /// An eventfd that wakes the keeper.
+    pub monitor: Option<Fd>,
 }
 
 /// Which requests a volume accepts.
@@ -37,6 +43,22 @@ impl Volume {
     ) -> Result<Self> {
         let cipher =
             Locked::new(|| Xts::with_backend(key, geometry.sector_size as usize, engine))??;
-        Ok(Self { store, geometry, policy, cipher, shared })
+        Ok(Self { store, geometry, policy, cipher, shared, monitor: None })
+    }
+
+    /// An idle volume is not watched, so that it uses no CPU.
+    #[inline(always)]
+    pub fn wake_monitor(&self) {
+        #[cold]
+        fn wake(volume: &Volume) {
+            if let Some(monitor) = &volume.monitor
+                && volume.shared.monitor_asleep.swap(false, Relaxed)
+            {
+                let _ = (&**monitor).write(&1u64.to_ne_bytes());
+            }
+        }
+        if self.shared.monitor_asleep.load(Relaxed) {
+            wake(self);
+        }
     }
 }

@@ -14,9 +14,10 @@ use io_uring::{IoUring, opcode, squeue, types};
 use libublk_rs_sys::{self as ublk, ublksrv_ctrl_cmd};
 use nix::errno::Errno;
 
-use crate::failure::{Context, Exit, Result};
-use crate::queue::explain_setup;
-use crate::sys::first_ready;
+use crate::error::IoContext;
+use crate::frontend::error::{Error, Result};
+use crate::queue;
+use crate::sys::{first_ready, retry_for};
 
 const PATH: &str = "/dev/ublk-control";
 pub(super) const ANY_ID: u32 = u32::MAX;
@@ -27,19 +28,17 @@ pub fn check_driver() -> Result<()> {
         let _ = Command::new("modprobe").arg("ublk_drv").stderr(Stdio::null()).status();
     }
     open().map_err(|error| match error.kind() {
-        io::ErrorKind::PermissionDenied => Exit::Denied.because("ublk devices need root; use sudo, or --vhost-user"),
-        _ => Exit::Invalid.because(
-            "the ublk driver is not available; run `sudo modprobe ublk_drv` (Linux 6.6 or later), or use --vhost-user",
-        ),
+        io::ErrorKind::PermissionDenied => Error::NeedsRoot,
+        _ => Error::NoDriver,
     })?;
-    IoUring::new(1).map_err(explain_setup)?;
+    IoUring::new(1).map_err(queue::Error::from_setup)?;
     Ok(())
 }
 
 pub(super) fn driver_features() -> Result<u64> {
     let mut features = 0u64;
     exchange(ublk::UBLK_U_CMD_GET_FEATURES, ANY_ID, 0, &mut features)
-        .context("cannot query the ublk driver; Linux 6.6 or later is needed")?;
+        .doing("cannot query the ublk driver; Linux 6.6 or later is needed")?;
     Ok(features)
 }
 
@@ -87,17 +86,21 @@ pub(super) fn order(
     id: u32,
     data: u64,
     unless: Option<BorrowedFd<'_>>,
-    limit: Duration,
+    limit: Option<Duration>,
 ) -> nix::Result<()> {
     // SAFETY: the command points to no memory.
     unsafe {
-        run(
-            op,
-            ublksrv_ctrl_cmd { dev_id: id, data: [data], ..Default::default() },
-            unless,
-            Some(limit),
-        )
+        run(op, ublksrv_ctrl_cmd { dev_id: id, data: [data], ..Default::default() }, unless, limit)
     }
+}
+
+/// Repeats a command for as long as it fails for lack of a thread, a descriptor or memory.
+pub(super) fn despite_shortage<T>(mut command: impl FnMut() -> nix::Result<T>) -> nix::Result<T> {
+    let attempt = || match command() {
+        Err(Errno::EAGAIN | Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM) => None,
+        outcome => Some(outcome),
+    };
+    retry_for(Duration::MAX, attempt).expect("there is no limit")
 }
 
 unsafe fn run(
@@ -123,17 +126,18 @@ unsafe fn run(
     ring.submit().map_err(errno)?;
     loop {
         if let Some(completion) = ring.completion().next() {
-            return if completion.result() < 0 {
-                Err(Errno::from_raw(-completion.result()))
-            } else {
-                Ok(())
+            return match -completion.result() {
+                ..=0 => Ok(()),
+                // The ring could not start a thread to run the command.
+                libc::ECANCELED => Err(Errno::EAGAIN),
+                errno => Err(Errno::from_raw(errno)),
             };
         }
         // SAFETY: the ring outlives the borrow.
         let completions = unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) };
         match first_ready(&[Some(completions), unless], limit) {
             Ok(None) => return Err(Errno::ETIMEDOUT),
-            Ok(Some(1)) => return Err(Errno::ECANCELED),
+            Ok(Some(1)) => return Err(Errno::ESRCH),
             Ok(Some(_)) | Err(_) => {}
         }
     }

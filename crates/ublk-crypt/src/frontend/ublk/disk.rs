@@ -2,24 +2,25 @@
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
+use std::io;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use libublk_rs_sys as ublk;
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::control::{ANY_ID, driver_features, exchange, order};
-use super::{Shape, users};
-use crate::failure::{Context, Exit, Result};
-use crate::frontend::Properties;
+use super::control::{ANY_ID, despite_shortage, driver_features, exchange, order};
+use super::shape::Shape;
+use crate::error::IoContext;
+use crate::frontend::error::{Error, Result};
+use crate::frontend::properties::Properties;
 use crate::queue::SECTOR;
 use crate::sys::cpus::Cpus;
 use crate::sys::process::Process;
-use crate::sys::retry_for;
-
-const PATIENCE: Duration = Duration::from_secs(60);
+use crate::sys::wait_until;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DiskState {
@@ -38,14 +39,21 @@ pub struct Disk {
     /// Kept by the kernel for us, to tell this disk from a later one with its number.
     cookie: u64,
     features: u64,
+    /// The kernel removes the disk when its server ends, rather than hold its requests.
+    #[serde(default)]
+    pub(super) without_recovery: bool,
 }
 
 impl Disk {
-    pub fn add(id: Option<u32>, shape: Shape) -> Result<Self> {
+    pub fn add(
+        id: Option<u32>,
+        shape: Shape,
+        properties: Properties,
+        recovery: bool,
+    ) -> Result<Self> {
         let features = driver_features()?;
-        let required = ublk::UBLK_F_USER_RECOVERY
-            | ublk::UBLK_F_USER_RECOVERY_REISSUE
-            | ublk::UBLK_F_CMD_IOCTL_ENCODE;
+        let replay = ublk::UBLK_F_USER_RECOVERY | ublk::UBLK_F_USER_RECOVERY_REISSUE;
+        let required = ublk::UBLK_F_CMD_IOCTL_ENCODE | if recovery { replay } else { 0 };
         let mut info = ublk::ublksrv_ctrl_dev_info {
             nr_hw_queues: shape.queues,
             queue_depth: shape.depth,
@@ -57,18 +65,19 @@ impl Disk {
             ..Default::default()
         };
         match exchange(ublk::UBLK_U_CMD_ADD_DEV, info.dev_id, 0, &mut info) {
-            Err(Errno::EEXIST) => {
-                return Err(Exit::Busy.because("that ublk device number is taken; choose another"));
-            }
+            Err(Errno::EEXIST) => return Err(Error::NumberTaken),
             other => other
-                .context("cannot add a ublk device; check the ublks_max parameter of ublk_drv")?,
+                .doing("cannot add a ublk device; check the ublks_max parameter of ublk_drv")?,
         }
         // The kernel allows no more queues than CPUs.
         let shape = Shape { queues: info.nr_hw_queues, ..shape };
-        Ok(Self { id: info.dev_id, shape, cookie: info.ublksrv_flags, features })
+        let (id, cookie) = (info.dev_id, info.ublksrv_flags);
+        let disk = Self { id, shape, cookie, features, without_recovery: !recovery };
+        disk.set_properties(properties).inspect_err(|_| drop(disk.delete()))?;
+        Ok(disk)
     }
 
-    pub fn set_properties(&self, properties: Properties) -> Result<()> {
+    fn set_properties(&self, properties: Properties) -> io::Result<()> {
         let Properties { size, logical_block_size, physical_block_size, volatile_cache, policy } =
             properties;
         let cache =
@@ -101,7 +110,7 @@ impl Disk {
             ..Default::default()
         };
         exchange(ublk::UBLK_U_CMD_SET_PARAMS, self.id, 0, &mut parameters)
-            .context("cannot configure the ublk device")
+            .doing("cannot configure the ublk device")
     }
 
     pub fn block_path(&self) -> PathBuf {
@@ -109,40 +118,37 @@ impl Disk {
     }
 
     /// Whoever opens this becomes the server.
-    pub fn open_for_serving(&self) -> Result<File> {
+    pub fn open_for_serving(&self) -> io::Result<File> {
         let path = format!("/dev/ublkc{}", self.id);
-        File::options().read(true).write(true).open(&path).context(path)
+        File::options().read(true).write(true).open(&path).doing(path)
     }
 
     /// The CPUs whose requests go to this queue.
     pub fn cpus_of(&self, queue: u16) -> Result<Cpus> {
         let mut mask = [0u64; 16];
         exchange(ublk::UBLK_U_CMD_GET_QUEUE_AFFINITY, self.id, queue.into(), &mut mask)
-            .context("cannot ask for a ublk queue's CPUs")?;
+            .doing("cannot ask for a ublk queue's CPUs")?;
         Ok(Cpus((0..1024).filter(|cpu| mask[cpu / 64] >> (cpu % 64) & 1 == 1).collect()))
     }
 
-    pub fn state(&self) -> Result<DiskState> {
+    pub fn state(&self) -> nix::Result<DiskState> {
         let mut info = ublk::ublksrv_ctrl_dev_info::default();
         match exchange(ublk::UBLK_U_CMD_GET_DEV_INFO, self.id, 0, &mut info) {
             Err(Errno::ENODEV | Errno::ENOENT) => Ok(DiskState::Gone),
-            Err(error) => Err(error).context("cannot query the ublk device"),
+            Err(error) => Err(error),
             Ok(()) if info.ublksrv_flags != self.cookie => Ok(DiskState::Gone),
             Ok(()) if u32::from(info.state) == ublk::UBLK_S_DEV_DEAD => Ok(DiskState::Stopped),
             Ok(()) => Ok(DiskState::Started),
         }
     }
 
+    fn order_for(&self, op: u32, server: &Process) -> nix::Result<()> {
+        despite_shortage(|| order(op, self.id, server.pid.into(), Some(server.as_fd()), None))
+    }
+
     /// Makes the block device appear. The server must have fetched on every queue.
-    pub fn start(&self, server: &Process) -> Result<()> {
-        order(
-            ublk::UBLK_U_CMD_START_DEV,
-            self.id,
-            server.pid.into(),
-            Some(server.as_fd()),
-            PATIENCE,
-        )
-        .context("cannot start the ublk device")?;
+    pub fn start(&self, server: &Process) -> io::Result<()> {
+        self.order_for(ublk::UBLK_U_CMD_START_DEV, server).doing("cannot start the ublk device")?;
         // The store has its own scheduler. A timeout fails nothing: it is how Linux 6.12 notices
         // that a server died with a whole queue in its hands.
         for (setting, value) in [("scheduler", "none"), ("io_timeout", "2000")] {
@@ -152,27 +158,29 @@ impl Disk {
         Ok(())
     }
 
-    /// Waits until the kernel has let go of the last server, and readies the disk for another.
-    pub fn begin_recovery(&self) -> Result<()> {
-        retry_for(PATIENCE, || {
-            match order(ublk::UBLK_U_CMD_START_USER_RECOVERY, self.id, 0, None, PATIENCE) {
-                Err(Errno::EBUSY) if matches!(self.state(), Ok(DiskState::Started)) => None,
-                other => Some(other),
+    /// Waits until the kernel has let go of the last server, and readies the disk for `server`.
+    /// `begun` is set for as long as the kernel may be in the middle of a recovery.
+    pub fn begin_recovery(&self, server: &Process, begun: &AtomicBool) -> io::Result<()> {
+        let attempt = || {
+            if server.has_ended() {
+                return Err(Errno::ESRCH);
             }
-        })
-        .unwrap_or(Err(Errno::EBUSY))
-        .context("cannot begin recovery of the ublk device")
+            let earlier = begun.swap(true, SeqCst);
+            let outcome = order(ublk::UBLK_U_CMD_START_USER_RECOVERY, self.id, 0, None, None);
+            begun.store(earlier || outcome.is_ok(), SeqCst);
+            match outcome {
+                Err(Errno::EBUSY) if self.state()? == DiskState::Started => Ok(false),
+                outcome => outcome.map(|()| true),
+            }
+        };
+        wait_until(|| despite_shortage(attempt)).doing("cannot begin recovery of the ublk device")
     }
 
-    pub fn end_recovery(&self, server: &Process) -> Result<()> {
-        order(
-            ublk::UBLK_U_CMD_END_USER_RECOVERY,
-            self.id,
-            server.pid.into(),
-            Some(server.as_fd()),
-            PATIENCE,
-        )
-        .context("cannot end recovery of the ublk device")
+    pub fn end_recovery(&self, server: &Process, begun: &AtomicBool) -> io::Result<()> {
+        self.order_for(ublk::UBLK_U_CMD_END_USER_RECOVERY, server)
+            .doing("cannot end recovery of the ublk device")?;
+        begun.store(false, SeqCst);
+        Ok(())
     }
 
     /// Linux 6.12 crashes if recovery is begun again after a server died partway through one.
@@ -181,42 +189,38 @@ impl Disk {
         self.features & u64::from(ublk::UBLK_F_QUIESCE) != 0
     }
 
-    /// Returns false if this kernel cannot resize a live disk.
-    pub fn resize(&self, size: u64) -> Result<bool> {
+    pub fn update_size(&self, size: u64) -> Result<()> {
         if self.features & u64::from(ublk::UBLK_F_UPDATE_SIZE) == 0 {
-            return Ok(false);
+            return Err(Error::CannotResize);
         }
-        order(ublk::UBLK_U_CMD_UPDATE_SIZE, self.id, size / SECTOR, None, PATIENCE)
-            .context("cannot resize the ublk device")?;
-        Ok(true)
-    }
-
-    /// Proves the disk unused. The file returned keeps it from being mounted.
-    pub fn claim_if_unused(&self) -> Result<File> {
-        users::claim_if_unused(&self.block_path())
+        Ok(order(ublk::UBLK_U_CMD_UPDATE_SIZE, self.id, size / SECTOR, None, None)
+            .doing("cannot resize the ublk device")?)
     }
 
     /// Removes the block device. Requests that are waiting for a server fail.
-    pub fn stop(&self) -> Result<()> {
-        self.unless_gone(ublk::UBLK_U_CMD_STOP_DEV, PATIENCE).context("cannot stop the ublk device")
-    }
-
-    /// The server must be gone.
-    pub fn delete(&self) -> Result<()> {
-        // The command deletes at once, and then only waits for the last user to close the disk.
-        match self.unless_gone(ublk::UBLK_U_CMD_DEL_DEV, Duration::from_secs(2)) {
-            Err(_) if self.state()? == DiskState::Gone || !self.block_path().exists() => Ok(()),
-            other => other.context("cannot delete the ublk device"),
+    pub fn stop(&self) -> io::Result<()> {
+        // A disk that never started stops only when its server lets go of it.
+        let stop = || match self.state()? {
+            DiskState::Started => order(ublk::UBLK_U_CMD_STOP_DEV, self.id, 0, None, None),
+            _ => Ok(()),
+        };
+        match despite_shortage(stop) {
+            Err(Errno::ENODEV) => Ok(()),
+            outcome => outcome.doing("cannot stop the ublk device"),
         }
     }
 
-    fn unless_gone(&self, op: u32, limit: Duration) -> Result<()> {
-        match self.state()? {
+    /// The server must be gone.
+    pub fn delete(&self) -> io::Result<()> {
+        // The command deletes at once, and then only waits for the last user to close the disk.
+        const LAST_USER: Option<Duration> = Some(Duration::from_secs(2));
+        let delete = || match self.state()? {
             DiskState::Gone => Ok(()),
-            _ => match order(op, self.id, 0, None, limit) {
-                Err(Errno::ENODEV) => Ok(()),
-                other => Ok(other?),
-            },
+            _ => order(ublk::UBLK_U_CMD_DEL_DEV, self.id, 0, None, LAST_USER),
+        };
+        match despite_shortage(delete) {
+            Err(Errno::ENODEV | Errno::ETIMEDOUT) => Ok(()),
+            outcome => outcome.doing("cannot delete the ublk device"),
         }
     }
 }

@@ -1,68 +1,16 @@
-//! The ublk front end. The keeper owns the kernel's [`Disk`]; the server runs one [`serve`] loop
-//! for each of its queues.
+//! The ublk front end. The keeper owns the kernel's [`Disk`]; the server runs one worker for each
+//! of its queues.
 
 mod control;
 mod disk;
+mod frontend;
 mod priority;
+mod publish;
+mod shape;
 mod users;
 mod worker;
 
-use serde::{Deserialize, Serialize};
-
 pub use control::check_driver;
-pub use disk::{Disk, DiskState};
-pub use worker::{WorkerConfig, serve};
-
-use super::BUFFER_BUDGET;
-use crate::queue::Layout;
-use crate::sys::cpus::Cpus;
-
-const DEFAULT_MOST_QUEUES: usize = 16;
-const REQUEST_SIZES: (usize, usize) = (16 << 10, 1 << 20);
-
-/// What the kernel fixes when a disk is made.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Shape {
-    pub queues: u16,
-    pub depth: u16,
-    /// The kernel copies each request to or from its tag's buffer, so this is that buffer's size.
-    pub max_request: u32,
-}
-
-impl Shape {
-    /// Fills in what was not asked for, so that all buffers fit in the budget.
-    pub fn plan(
-        queues: Option<u16>,
-        depth: Option<u16>,
-        max_request: Option<u32>,
-        cpus: &Cpus,
-    ) -> Self {
-        let queues = queues.unwrap_or(cpus.0.len().min(DEFAULT_MOST_QUEUES) as u16);
-        let depth = depth.unwrap_or(if queues <= 8 { 64 } else { 32 });
-        let share = BUFFER_BUDGET / usize::from(queues) / usize::from(depth);
-        let fitting = 1 << share.clamp(REQUEST_SIZES.0, REQUEST_SIZES.1).ilog2();
-        Self { queues, depth, max_request: max_request.unwrap_or(fitting) }
-    }
-
-    pub fn layout(self) -> Layout {
-        Layout::PerTag { size: self.max_request as usize, registered: true }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn default_buffers_fit_the_budget_on_any_machine() {
-        for count in 1..=512 {
-            let shape = Shape::plan(None, None, None, &Cpus((0..count).collect()));
-            let total =
-                usize::from(shape.queues) * usize::from(shape.depth) * shape.max_request as usize;
-            assert!(
-                total <= BUFFER_BUDGET && shape.max_request >= 64 << 10,
-                "{count} CPUs: {shape:?}"
-            );
-        }
-    }
-}
+pub use disk::Disk;
+pub use publish::RUNTIME_DIRECTORY;
+pub use shape::Shape;

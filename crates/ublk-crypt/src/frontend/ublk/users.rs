@@ -6,24 +6,27 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::Duration;
 
-use crate::failure::{Context, Exit, Result};
+use crate::error::IoContext;
+use crate::frontend::error::{Error, Result};
 use crate::sys::file::FileId;
+use crate::sys::mounts::Mount;
 use crate::sys::retry_until_ok;
 
 /// udev opens a disk for a moment after each change.
 const PROBE_TIME: Duration = Duration::from_secs(1);
 
-pub(super) fn claim_if_unused(path: &Path) -> Result<File> {
-    retry_until_ok(PROBE_TIME, || claim(path))
+/// Proves the disk unused. The file returned keeps it from being mounted.
+pub(super) fn claim_if_unused(path: &Path, wait_briefly: bool) -> Result<File> {
+    retry_until_ok(if wait_briefly { PROBE_TIME } else { Duration::ZERO }, || claim(path))
 }
 
 fn claim(path: &Path) -> Result<File> {
-    let busy = |how: &str| Exit::Busy.because(format_args!("the device is in use: {how}"));
+    let busy = |how: &str| Error::InUse(how.to_owned());
     let disk = match File::options().read(true).custom_flags(libc::O_EXCL).open(path) {
         Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
             return Err(busy("it is mounted or held by LVM or the like; unmount it first"));
         }
-        other => other.context(path.display())?,
+        other => other.doing(path.display())?,
     };
     let parts = with_partitions(path);
     if let Some(name) = parts.iter().find_map(|part| part.loop_device()) {
@@ -33,6 +36,22 @@ fn claim(path: &Path) -> Result<File> {
         Some(pid) => Err(busy(&format!("process {pid} has it open; end that first"))),
         None => Ok(disk),
     }
+}
+
+/// Unlike a claim, this does not open the disk, so it cannot get in the way of a mount.
+pub(super) fn is_in_use(path: &Path) -> bool {
+    let parts = with_partitions(path);
+    let is_held = |part: &FileId| {
+        let holders = part.in_sysfs().and_then(|folder| fs::read_dir(folder.join("holders")).ok());
+        holders.is_some_and(|mut holders| holders.next().is_some()) || part.loop_device().is_some()
+    };
+    let mounts = Mount::all_of("self").unwrap_or_default();
+    let is_mounted = |mount: &Mount| {
+        parts.contains(&FileId::Block { device: mount.device })
+            || mount.source.starts_with("/dev")
+                && FileId::at(&mount.source).is_some_and(|id| parts.contains(&id))
+    };
+    mounts.iter().any(is_mounted) || parts.iter().any(is_held) || opener(&parts).is_some()
 }
 
 fn with_partitions(path: &Path) -> Vec<FileId> {

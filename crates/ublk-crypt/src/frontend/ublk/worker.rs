@@ -9,7 +9,8 @@ use memmap2::{MmapOptions, MmapRaw};
 use nix::errno::Errno;
 
 use super::priority::{Advice, PAUSE, Priority};
-use crate::failure::{Context, Result};
+use crate::error::IoContext;
+use crate::frontend::error::Result;
 use crate::queue::{Event, FRONTEND_FILE, Op, Outcome, Queue, Request, SECTOR, Tag};
 use crate::sys::process::set_realtime;
 
@@ -48,7 +49,7 @@ pub fn serve(
         .offset(u64::from(index) * span(ublk::UBLK_MAX_QUEUE_DEPTH) as u64)
         .len(span(depth.into()))
         .map_raw_read_only(device)
-        .context("cannot map the ublk queue")?;
+        .doing("cannot map the ublk queue")?;
     queue.enable(Some(device.as_fd()))?;
     // If the ring closes while this thread lives, Linux 6.12 can hand it a request after taking back
     // all the others. That one is never replayed, and the disk hangs for good.
@@ -94,8 +95,7 @@ impl Worker<'_, '_> {
                         }
                     }
                     Event::Frontend { result, .. } => {
-                        return Err(Errno::from_raw(-result))
-                            .context("the ublk driver refused a command");
+                        Err(Errno::from_raw(-result)).doing("the ublk driver refused a command")?
                     }
                 }
             }

@@ -10,16 +10,17 @@ use serde::{Deserialize, Serialize};
 use vhost::vhost_user::message::*;
 use vm_memory::ByteValued;
 
-use super::Device;
+use super::config::{DeviceConfig, RingConfig, RingLayout};
+use super::device::Device;
 use super::inflight::{self, RecordFile};
+use super::region::Region;
 use super::wire::{self, Error, Message};
-use super::wiring::{Region, RingLayout, RingWiring, Wiring};
 use crate::sys::Fd;
 
 const MAX_REGIONS: usize = 256;
 const MAX_RING_SIZE: u32 = 4096;
 /// How long a client may take over the rest of a message, or over reading a reply.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 const NO_DESCRIPTOR: u64 = 1 << 8;
 
 const PROTOCOL_FEATURES: VhostUserProtocolFeatures = VhostUserProtocolFeatures::MQ
@@ -59,11 +60,13 @@ pub struct Connection {
 }
 
 /// What to send once the server has caught up with a message.
+#[derive(Clone)]
 pub struct Answer {
     code: u32,
     kind: AnswerKind,
 }
 
+#[derive(Clone)]
 enum AnswerKind {
     Nothing,
     Body(Vec<u8>, Option<Fd>),
@@ -78,8 +81,8 @@ fn body(value: impl ByteValued) -> AnswerKind {
 impl Connection {
     pub fn new(socket: UnixStream) -> io::Result<Self> {
         socket.set_nonblocking(false)?;
-        socket.set_read_timeout(Some(PATIENCE))?;
-        socket.set_write_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
+        socket.set_write_timeout(Some(TIMEOUT))?;
         let socket = Fd::new(socket);
         Ok(Self {
             socket,
@@ -96,13 +99,13 @@ impl Connection {
     }
 
     /// What the server should be serving now.
-    pub fn wiring(&self) -> Wiring {
+    pub fn device_config(&self) -> DeviceConfig {
         let always_enabled = self.features & VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits() == 0;
         let running = self.rings.iter().filter(|(_, ring)| ring.enabled || always_enabled);
         let rings: Vec<_> = running
             .filter_map(|(&index, ring)| {
                 let (kick, record) = ring.started.clone()?;
-                Some(RingWiring {
+                Some(RingConfig {
                     index,
                     layout: ring.layout,
                     kick,
@@ -113,14 +116,14 @@ impl Connection {
             .collect();
         let (features, regions) =
             if rings.is_empty() { (0, Vec::new()) } else { (self.features, self.regions.clone()) };
-        Wiring { connection: Some(self.socket.clone()), features, regions, rings }
+        DeviceConfig { connection: Some(self.socket.clone()), features, regions, rings }
     }
 
     /// Returns false if the client cannot be told.
     pub fn announce_resize(&self) -> bool {
         let announce = |channel: &Fd| {
             let channel: UnixStream = channel.duplicate()?;
-            channel.set_write_timeout(Some(PATIENCE))?;
+            channel.set_write_timeout(Some(TIMEOUT))?;
             wire::announce_config_change(&channel)
         };
         self.back_channel.as_ref().is_some_and(|channel| announce(channel).is_ok())

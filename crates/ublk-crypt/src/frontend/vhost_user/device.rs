@@ -7,9 +7,12 @@ use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
-use crate::frontend::Properties;
+use crate::frontend::properties::Properties;
+use crate::frontend::tuning::Tuning;
 use crate::queue::SECTOR;
 
+/// The protocol numbers queues with one byte.
+const MAX_QUEUES: u16 = 256;
 /// With its header and status, a request this long fits QEMU's default ring of 128.
 const MAX_SEGMENTS: u32 = 126;
 const MAX_DISCARD_SECTORS: u32 = 1 << 21;
@@ -20,6 +23,10 @@ pub(super) const MAX_ZEROES_SECTORS: u32 = 1 << 16;
 pub struct Device {
     pub properties: Properties,
     pub queues: u16,
+}
+
+pub(super) fn most_queues(tuning: &Tuning) -> u16 {
+    tuning.queues.unwrap_or(MAX_QUEUES)
 }
 
 impl Device {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
-use super::Region;
+use super::region::Region;
 use crate::queue::Span;
 use crate::sys::file::FileId;
 

@@ -3,8 +3,8 @@
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ring::{VRING_DESC_F_INDIRECT, VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
 
-use super::GuestMemory;
 use super::device::MAX_ZEROES_SECTORS;
+use super::memory::GuestMemory;
 use super::vring::Broken;
 use crate::queue::{Cursor, Op, Request, SECTOR, Span};
 

@@ -8,7 +8,8 @@ use std::os::unix::net::{UnixDatagram, UnixListener};
 use nix::sys::stat::{Mode, umask};
 use serde::{Deserialize, Serialize};
 
-use crate::failure::{Context, Exit, Result};
+use crate::error::IoContext;
+use crate::frontend::error::{Error, Result};
 use crate::sys::ExactPath;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,14 +41,13 @@ impl SocketSpec {
         let shown = self.path.display();
         let listener = match bound {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
-                return Err(Exit::Busy
-                    .because(format_args!("{shown} exists already; choose another socket path")));
+                return Err(Error::PathTaken(self.path.to_path_buf()));
             }
-            other => other.context(format_args!("cannot listen on {shown}"))?,
+            other => other.doing(format_args!("cannot listen on {shown}"))?,
         };
         if let Err(error) = self.grant_access() {
             let _ = fs::remove_file(&*self.path);
-            return Err(error).context(format_args!("cannot set the owner and mode of {shown}"));
+            Err(error).doing(format_args!("cannot set the owner and mode of {shown}"))?;
         }
         listener.set_nonblocking(true)?;
         Ok(listener)

@@ -9,15 +9,15 @@ use std::sync::atomic::{AtomicU16, AtomicU32, fence};
 
 use virtio_bindings::virtio_ring::*;
 
+use super::config::{MappedDevice, RingConfig};
 use super::inflight::Record;
-use super::wiring::{Attachment, RingWiring};
 use crate::sys::Fd;
 
 /// The client broke the ring's rules, and no request on it can be trusted.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Broken;
 
-/// The attachment that it was made from must outlive it.
+/// The device that it was made from must outlive it.
 pub(super) struct Vring {
     pub size: u16,
     /// The guest address of the descriptor table.
@@ -40,23 +40,23 @@ pub(super) struct Vring {
 
 impl Vring {
     /// `None` if the ring's memory is absent, as it may be for a moment while the map changes.
-    pub fn attach(attachment: &Attachment, wiring: &RingWiring) -> io::Result<Option<Self>> {
-        let layout = wiring.layout;
-        if !layout.fits(&attachment.wiring.regions) {
+    pub fn attach(device: &MappedDevice, config: &RingConfig) -> io::Result<Option<Self>> {
+        let layout = config.layout;
+        if !layout.fits(&device.config.regions) {
             return Ok(None);
         }
         let [_, available, used] = layout.parts().map(|(address, len, _)| {
-            attachment.memory.run_at(address, len).expect("the layout fits").start.cast::<u16>()
+            device.memory.run_at(address, len).expect("the layout fits").start.cast::<u16>()
         });
         let mut ring = Self {
             size: layout.size,
             descriptors: layout.descriptors,
             available,
             used,
-            record: Record::map(&wiring.record, layout.size)?,
-            kick: wiring.kick.clone(),
-            call: wiring.call.clone(),
-            event_index: attachment.wiring.features & 1 << VIRTIO_RING_F_EVENT_IDX != 0,
+            record: Record::map(&config.record, layout.size)?,
+            kick: config.kick.clone(),
+            call: config.call.clone(),
+            event_index: device.config.features & 1 << VIRTIO_RING_F_EVENT_IDX != 0,
             replay: Vec::new(),
             next_available: 0,
             known_available: 0,
@@ -69,7 +69,7 @@ impl Vring {
         ring.next_available = ring.next_used.wrapping_add(ring.replay.len() as u16);
         ring.known_available = ring.next_available;
         // The last server may have died between a completion and its notification.
-        ring.ring_bell();
+        ring.signal_client();
         Ok(Some(ring))
     }
 
@@ -156,11 +156,11 @@ impl Vring {
         };
         self.announced = self.next_used;
         if wanted {
-            self.ring_bell();
+            self.signal_client();
         }
     }
 
-    fn ring_bell(&self) {
+    fn signal_client(&self) {
         if let Some(call) = &self.call {
             // A client that gave us a descriptor we cannot write to only misses its notifications.
             let _ = (&**call).write(&1u64.to_ne_bytes());

@@ -10,24 +10,25 @@ use nix::errno::Errno;
 use nix::sys::socket::{Shutdown, shutdown};
 use virtio_bindings::virtio_blk::*;
 
+use super::config::MappedDevice;
 use super::polling::Poller;
+use super::request::{Action, Chain};
 use super::vring::{Broken, Vring};
-use super::{Action, Attachment, Chain};
-use crate::failure::Result;
+use crate::frontend::error::Result;
 use crate::queue::{Cursor, Event, LONG, Op, Outcome, Queue, Request, Tag};
 
-/// Every other token is a kick, numbered so that none is mistaken for one of an earlier wiring.
-const BELL: u32 = 0;
+/// Every other token is a kick, numbered so that none is mistaken for one of an earlier config.
+const WAKE_UP: u32 = 0;
 
 /// Completions are announced after this many requests, or a long one's worth of bytes, so that the
 /// client refills while we go on.
 const BATCH_REQUESTS: usize = 8;
 
 /// Looks at the rings between two looks at the clock and the disk.
-const GLANCES: usize = 256;
+const SPINS: usize = 256;
 
-/// A new attachment, and where to report once nothing uses the old one.
-pub struct Rewire(pub Arc<Attachment>, pub Sender<io::Result<()>>);
+/// A new device, and where to report once nothing uses the old one.
+pub struct Reconfigure(pub Arc<MappedDevice>, pub Sender<io::Result<()>>);
 
 #[derive(Clone, Debug)]
 pub struct WorkerConfig {
@@ -52,9 +53,9 @@ struct Pending {
 struct Worker<'q, 'v> {
     queue: &'q mut Queue<'v>,
     config: WorkerConfig,
-    bell: BorrowedFd<'q>,
+    wake_up: BorrowedFd<'q>,
     rings: Vec<Vring>,
-    attachment: Arc<Attachment>,
+    device: Arc<MappedDevice>,
     chain: Chain,
     /// Indexed by tag.
     pending: Vec<Pending>,
@@ -64,43 +65,43 @@ struct Worker<'q, 'v> {
     /// Without a flush command, every write must be durable.
     write_through: bool,
     next_ring: usize,
-    bell_rang: bool,
+    woken: bool,
     broken: bool,
 }
 
-/// Serves until `orders` is closed. `bell` is signalled after each order, and after closing.
+/// Serves until `orders` is closed. `wake_up` is signalled after each order, and after closing.
 pub fn serve(
     queue: &mut Queue<'_>,
     config: WorkerConfig,
-    orders: Receiver<Rewire>,
-    bell: BorrowedFd<'_>,
+    orders: Receiver<Reconfigure>,
+    wake_up: BorrowedFd<'_>,
     listening: impl FnOnce(),
 ) -> Result<()> {
     queue.enable(None)?;
-    queue.watch(BELL, bell);
+    queue.watch(WAKE_UP, wake_up);
     listening();
     let unused = Pending { ring: 0, head: 0, status: std::ptr::null_mut(), data_len: 0 };
     let mut worker = Worker {
         queue,
-        bell,
+        wake_up,
         rings: Vec::new(),
-        attachment: Arc::default(),
+        device: Arc::default(),
         chain: Chain::default(),
         pending: vec![unused; config.depth.into()],
         free_tags: (0..config.depth).rev().collect(),
-        kicks: BELL + 1..BELL + 1,
+        kicks: WAKE_UP + 1..WAKE_UP + 1,
         write_through: false,
         next_ring: 0,
-        bell_rang: false,
+        woken: false,
         broken: false,
         config,
     };
     loop {
-        worker.run_until_bell();
+        worker.run_until_woken();
         worker.drain();
-        worker.bell_rang = false;
+        worker.woken = false;
         match orders.try_recv() {
-            Ok(Rewire(attachment, report)) => drop(report.send(worker.attach(attachment))),
+            Ok(Reconfigure(device, report)) => drop(report.send(worker.attach(device))),
             Err(TryRecvError::Empty) => {}
             Err(TryRecvError::Disconnected) => return Ok(()),
         }
@@ -108,35 +109,35 @@ pub fn serve(
 }
 
 impl Worker<'_, '_> {
-    fn attach(&mut self, attachment: Arc<Attachment>) -> io::Result<()> {
+    fn attach(&mut self, device: Arc<MappedDevice>) -> io::Result<()> {
         self.kicks.clone().for_each(|token| self.queue.unwatch(token));
         self.kicks.start = self.kicks.end;
         self.rings.clear();
-        self.attachment = attachment.clone();
+        self.device = device.clone();
         self.broken = false;
-        self.write_through = attachment.wiring.features & 1 << VIRTIO_BLK_F_FLUSH == 0;
-        for wiring in &attachment.wiring.rings {
-            if usize::from(wiring.index) % self.config.workers == self.config.index
-                && let Some(ring) = Vring::attach(&attachment, wiring)?
+        self.write_through = device.config.features & 1 << VIRTIO_BLK_F_FLUSH == 0;
+        for ring_config in &device.config.rings {
+            if usize::from(ring_config.index) % self.config.workers == self.config.index
+                && let Some(ring) = Vring::attach(&device, ring_config)?
             {
                 self.rings.push(ring);
-                self.queue.watch(self.kicks.end, wiring.kick.as_fd());
+                self.queue.watch(self.kicks.end, ring_config.kick.as_fd());
                 self.kicks.end += 1;
             }
         }
         Ok(())
     }
 
-    fn run_until_bell(&mut self) {
+    fn run_until_woken(&mut self) {
         let mut poller = Poller::new(self.config.poll);
-        while !self.bell_rang {
+        while !self.woken {
             if self.step(true) {
                 poller.found_work();
             } else if !self.rings.is_empty()
                 && poller.should_spin(self.queue.transfers(), Instant::now)
             {
                 self.spin();
-            } else if !self.bell_rang {
+            } else if !self.woken {
                 self.sleep();
             }
         }
@@ -159,7 +160,7 @@ impl Worker<'_, '_> {
     /// here costs a polling client up to a tenth of its requests.
     #[inline]
     fn spin(&mut self) {
-        for _ in 0..GLANCES.div_ceil(self.rings.len()) {
+        for _ in 0..SPINS.div_ceil(self.rings.len()) {
             if self.rings.iter_mut().any(Vring::has_new) {
                 return self.chain.prefetch_likely_places();
             }
@@ -221,8 +222,7 @@ impl Worker<'_, '_> {
     #[inline]
     fn begin(&mut self, ring: usize, head: u16) -> Result<u64, Broken> {
         let Vring { descriptors, size, .. } = self.rings[ring];
-        let (action, status) =
-            self.chain.parse(&self.attachment.memory, descriptors, size, head)?;
+        let (action, status) = self.chain.parse(&self.device.memory, descriptors, size, head)?;
         let mut pending = Pending { ring, head, status, data_len: 0 };
         match action {
             Action::Submit(request) => {
@@ -230,7 +230,7 @@ impl Worker<'_, '_> {
                 pending.data_len = if request.op == Op::Read { request.len as u32 } else { 0 };
                 self.pending[usize::from(tag)] = pending;
                 let request = Request { durable: self.write_through, ..request };
-                // SAFETY: the attachment is replaced or dropped only after `drain`.
+                // SAFETY: the device is replaced or dropped only after `drain`.
                 unsafe { self.queue.submit_scattered(tag, request, self.chain.data()) };
 
                 return Ok(if request.len < LONG { request.len } else { 0 });
@@ -241,7 +241,7 @@ impl Worker<'_, '_> {
                     .zip(self.config.serial.bytes())
                     .for_each(|(place, byte)| *place = byte);
                 let len = id.len().min(self.chain.data().iter().map(|span| span.len).sum());
-                // SAFETY: the spans are in the current attachment, and hold `len` bytes.
+                // SAFETY: the spans are in the current device, and hold `len` bytes.
                 unsafe { Cursor::default().scatter(self.chain.data(), &id[..len]) };
                 self.complete(Pending { data_len: len as u32, ..pending }, VIRTIO_BLK_S_OK as u8);
             }
@@ -263,10 +263,10 @@ impl Worker<'_, '_> {
                     self.free_tags.push(tag);
                     finished = true;
                 }
-                Event::Frontend { token: BELL, more, .. } => {
-                    self.bell_rang = true;
+                Event::Frontend { token: WAKE_UP, more, .. } => {
+                    self.woken = true;
                     if !more {
-                        self.queue.watch(BELL, self.bell);
+                        self.queue.watch(WAKE_UP, self.wake_up);
                     }
                 }
                 Event::Frontend { token, result, more: false } if self.kicks.contains(&token) => {
@@ -282,7 +282,7 @@ impl Worker<'_, '_> {
 
     #[inline]
     fn complete(&mut self, pending: Pending, status: u8) {
-        // SAFETY: the byte is in the current attachment, which outlives every pending request.
+        // SAFETY: the byte is in the current device, which outlives every pending request.
         unsafe { pending.status.write_volatile(status) };
         let data_len = if status == VIRTIO_BLK_S_OK as u8 { pending.data_len } else { 0 };
         self.rings[pending.ring].complete(pending.head, data_len + 1);
@@ -299,11 +299,11 @@ impl Worker<'_, '_> {
         }
     }
 
-    /// The keeper sees the connection end, and rewires us.
+    /// The keeper sees the connection end, and reconfigures us.
     #[cold]
     fn drop_client(&mut self) {
         self.broken = true;
-        if let Some(connection) = &self.attachment.wiring.connection {
+        if let Some(connection) = &self.device.config.connection {
             let _ = shutdown(connection.as_raw_fd(), Shutdown::Both);
         }
     }

@@ -7,22 +7,23 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use super::messages::Placement;
-use super::registry::{SYSTEM_DIRECTORY, name_taken};
-use super::{Name, Record};
-use crate::failure::{Context, Result};
-use crate::frontend::ublk::Disk;
+use super::disk::Disk;
+use crate::error::IoContext;
+use crate::frontend::error::{Error, Result};
+use crate::frontend::interface::Takeover;
 
+/// Root's runtime directory, where our udev rules look.
+pub const RUNTIME_DIRECTORY: &str = "/run/ublk-crypt";
 const LINKS: &str = "/dev/ublk-crypt";
 const UBLKSRV: &str = "/run/ublksrvd";
 
-pub(super) fn link_path(name: &Name) -> PathBuf {
-    Path::new(LINKS).join(&**name)
+pub(super) fn link_path(name: &str) -> PathBuf {
+    Path::new(LINKS).join(name)
 }
 
 /// Our udev rules import this.
 fn udev_path(disk: &Disk) -> PathBuf {
-    format!("{SYSTEM_DIRECTORY}/.ublkb{}", disk.id).into()
+    format!("{RUNTIME_DIRECTORY}/.ublkb{}", disk.id).into()
 }
 
 fn ublksrv_path(disk: &Disk) -> PathBuf {
@@ -35,37 +36,36 @@ fn link_target(disk: &Disk) -> PathBuf {
 }
 
 /// Before the disk starts, so that udev knows its name at the first event.
-pub(super) fn name(name: &Name, disk: &Disk) -> Result<()> {
+pub(super) fn name(name: &str, uuid: &str, disk: &Disk) -> Result<()> {
     let link = link_path(name);
     if link.exists() {
-        return Err(name_taken(name));
+        return Err(Error::PathTaken(link));
     }
     let _ = fs::remove_file(&link);
-    DirBuilder::new().recursive(true).mode(0o755).create(LINKS).context(LINKS)?;
-    std::os::unix::fs::symlink(link_target(disk), &link).context(link.display())?;
+    DirBuilder::new().recursive(true).mode(0o755).create(LINKS).doing(LINKS)?;
+    std::os::unix::fs::symlink(link_target(disk), &link).doing(link.display())?;
     DirBuilder::new()
         .recursive(true)
         .mode(0o700)
-        .create(SYSTEM_DIRECTORY)
-        .context(SYSTEM_DIRECTORY)?;
-    fs::write(udev_path(disk), format!("UBLK_CRYPT_NAME={name}\n")).context(SYSTEM_DIRECTORY)
+        .create(RUNTIME_DIRECTORY)
+        .doing(RUNTIME_DIRECTORY)?;
+    // A header's UUID field can hold any text.
+    let is_plain = uuid.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
+    let uuid = if is_plain { uuid } else { "" };
+    let properties = format!("UBLK_CRYPT_NAME={name}\nUBLK_CRYPT_UUID={uuid}\n");
+    Ok(fs::write(udev_path(disk), properties).doing(RUNTIME_DIRECTORY)?)
 }
 
 /// What `ublk list`, `del` and `recover` read: a pid, and JSON from byte 32 on.
-pub(super) fn for_ublksrv(
-    record: &Record,
-    disk: &Disk,
-    threads: &[i32],
-    placements: &[Placement],
-) -> io::Result<()> {
-    let queues = threads.iter().zip(placements).enumerate().map(|(index, (thread, placement))| {
+pub(super) fn for_ublksrv(disk: &Disk, volume: &Takeover<'_>) -> io::Result<()> {
+    let queues = volume.workers.iter().enumerate().map(|(index, (thread, placement))| {
         (
             index.to_string(),
             json!({ "qid": index, "tid": thread, "affinity": placement.cpus.to_string() }),
         )
     });
-    let mut target = json!({ "name": "crypt", "type": 0, "volume": record.name, "dev_size": record.properties.size });
-    let device = json!(record.location.device.to_string_lossy());
+    let mut target = json!({ "name": "crypt", "type": 0, "volume": volume.name, "dev_size": volume.properties.size });
+    let device = json!(volume.store.to_string_lossy());
     // ublksrv has 512 bytes for the whole object.
     if device.to_string().len() < 256 {
         target["backing_file"] = device;
@@ -75,17 +75,17 @@ pub(super) fn for_ublksrv(
     DirBuilder::new().recursive(true).mode(0o755).create(UBLKSRV)?;
     fs::write(
         ublksrv_path(disk),
-        format!("{:\0<32}{description}\0", format!("{}\n", record.keeper_pid)),
+        format!("{:\0<32}{description}\0", format!("{}\n", std::process::id())),
     )
 }
 
 /// Leaves alone whatever a later disk with the same number has written.
-pub(super) fn withdraw(name: &Name, disk: &Disk) {
+pub(super) fn withdraw(name: &str, disk: &Disk) {
     if fs::read_link(link_path(name)).is_ok_and(|target| target == link_target(disk)) {
         let _ = fs::remove_file(link_path(name));
     }
     for (path, mark) in [
-        (udev_path(disk), format!("={name}\n")),
+        (udev_path(disk), format!("_NAME={name}\n")),
         (ublksrv_path(disk), format!("\"volume\":\"{name}\"")),
     ] {
         if fs::read_to_string(&path).is_ok_and(|text| text.contains(&mark)) {

@@ -1,0 +1,203 @@
+//! The server's control thread, which passes the keeper's orders to the workers.
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
+
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::signal::Signal;
+use nix::sys::signalfd::SignalFd;
+
+use super::worker::{Ready, WorkerThread};
+use crate::daemon::channel::Channel;
+use crate::daemon::directory::SERVER;
+use crate::daemon::error::{RemoteError, Result};
+use crate::daemon::messages::{Answer, Order, Setup, answer};
+use crate::daemon::sandbox;
+use crate::error::IoContext;
+use crate::frontend::{DeviceConfig, MappedDevice, Reconfigure};
+use crate::luks::VolumeKey;
+use crate::secret::THREAD_STACK;
+use crate::sys::process::{Process, catch_signals};
+use crate::sys::{first_ready, wait_until};
+use crate::volume::{Counters, Volume};
+
+const STOP: Signal = Signal::SIGUSR1;
+
+/// Asks a server to finish what it has begun, wipe its keys and exit.
+pub fn stop(server: &Process) {
+    server.signal(STOP);
+    unpause(server);
+}
+
+/// Someone may have stopped it with a signal.
+pub fn unpause(server: &Process) {
+    server.signal(Signal::SIGCONT);
+}
+
+pub fn main() -> Result<()> {
+    // A thread that died alone would leave its requests hanging. A dead process is replaced.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+    nix::sys::prctl::set_name(c"ublk-crypt")?;
+    // Signals to a whole group are for the keeper, which needs its server until the last flush. A
+    // write past the limit on file sizes should fail alone.
+    catch_signals(&[Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGXFSZ])?;
+    let stop = catch_signals(&[STOP])?;
+    let channel = Channel::inherited()?;
+    let refuse = |error: &_| drop(channel.send(&Answer::<()>::Err(RemoteError::from(error))));
+    serve(&channel, &stop).inspect_err(refuse)
+}
+
+fn serve(channel: &Channel, stop: &SignalFd) -> Result<()> {
+    let setup: Setup = channel.receive()?;
+    if setup.expendable {
+        sandbox::offer_to_oom_killer();
+    }
+    let record = &setup.record;
+    let key = VolumeKey::received(channel.receive_key()?, &record.fingerprint, setup.key_checksum)?;
+    let (store, shared) = (setup.store.clone(), setup.directory.shared()?);
+    let (policy, engine) = (record.properties.policy, record.tuning.engine()?);
+    let mut volume = Volume::new(store, record.geometry, policy, shared, &key, engine)?;
+    volume.monitor = Some(setup.monitor.clone());
+    drop(key);
+
+    let event = || EventFd::from_flags(EfdFlags::EFD_CLOEXEC);
+    let wake_ups = setup.placements.iter().map(|_| event()).collect::<Result<Vec<_>, _>>()?;
+    let ended = event()?;
+    // Never closed, so that our lock on it lasts exactly as long as this process.
+    let lock_file = Box::leak(Box::new(setup.directory.lock_file()?));
+    thread::scope(|scope| {
+        let (setup, volume, ended) = (&setup, &volume, &ended);
+        let (ready, readiness) = mpsc::channel();
+        let mut control = Control {
+            channel,
+            stop,
+            setup,
+            volume,
+            lock_file,
+            ended,
+            readiness,
+            starts: Vec::new(),
+            orders: Vec::new(),
+            wake_ups: &wake_ups,
+        };
+        for (index, wake_up) in wake_ups.iter().enumerate() {
+            let ((start_sender, start), (order_sender, orders)) =
+                (mpsc::channel(), mpsc::channel());
+            let ready = ready.clone();
+            let worker =
+                WorkerThread { index, setup, volume, start, orders, wake_up, ready, ended };
+            let builder =
+                thread::Builder::new().name(format!("queue-{index}")).stack_size(THREAD_STACK);
+            builder.spawn_scoped(scope, || worker.run()).doing("cannot start a thread")?;
+            control.starts.push(start_sender);
+            control.orders.push(order_sender);
+        }
+        control.run()
+    })
+}
+
+/// Dropping it stops the workers.
+struct Control<'a> {
+    channel: &'a Channel,
+    stop: &'a SignalFd,
+    setup: &'a Setup,
+    volume: &'a Volume,
+    lock_file: &'a File,
+    /// Signalled when any worker ends.
+    ended: &'a EventFd,
+    readiness: Receiver<Ready>,
+    starts: Vec<Sender<Option<Arc<File>>>>,
+    orders: Vec<Sender<Reconfigure>>,
+    wake_ups: &'a [EventFd],
+}
+
+impl Control<'_> {
+    fn run(&mut self) -> Result<()> {
+        let threads = self.await_workers()?;
+        if self.setup.record.endpoint.serves_kernel() {
+            sandbox::stay_resident()?;
+        }
+        sandbox::protect_from_oom_killer();
+        self.channel.send(&Answer::Ok(threads))?;
+        let mut device = Arc::<MappedDevice>::default();
+        while self.wait_for(Some(self.channel.as_fd()))? {
+            let outcome = match self.channel.receive() {
+                Ok(Order::Fence) => Ok(self.fence()?),
+                Ok(Order::Start) => Ok(self.start()?),
+                Ok(Order::Configure(config)) => self.configure(&mut device, config),
+                Err(_) => return self.outlive_keeper(&device),
+            };
+            // If the keeper has just died, the next receive finds out.
+            let _ = self.channel.send(&answer(outcome));
+        }
+        Ok(())
+    }
+
+    /// Returns false if it is time to exit instead.
+    fn wait_for(&self, event: Option<BorrowedFd<'_>>) -> Result<bool> {
+        let ready = first_ready(&[Some(self.stop.as_fd()), Some(self.ended.as_fd()), event], None)?;
+        self.readiness.try_iter().try_for_each(|report| report.map(drop))?;
+        Ok(ready == Some(2))
+    }
+
+    /// Serving goes on, unless a client leaves or says what only a keeper can answer.
+    fn outlive_keeper(&self, device: &MappedDevice) -> Result<()> {
+        let started = self.starts.is_empty();
+        let connection = device.config.connection.as_ref().map(|socket| socket.as_fd());
+        if connection.is_some() || started && self.setup.record.endpoint.clients_outlive_keeper() {
+            self.wait_for(connection)?;
+        }
+        Ok(())
+    }
+
+    fn await_workers(&self) -> Result<Vec<i32>> {
+        let reports = self.readiness.iter().take(self.wake_ups.len());
+        let mut threads = reports.collect::<Result<Vec<_>>>()?;
+        threads.sort();
+        Ok(threads.into_iter().map(|(_, id)| id).collect())
+    }
+
+    fn fence(&self) -> Result<()> {
+        // The kernel can close the last server's files a moment after it has ended.
+        wait_until(|| SERVER.try_take_as_process(self.lock_file))?;
+        self.volume.store.fence()?;
+        self.volume.shared.threads.iter().for_each(Counters::forget_in_flight);
+        Ok(())
+    }
+
+    fn start(&mut self) -> Result<()> {
+        let device = self.setup.record.endpoint.open_device()?.map(Arc::new);
+        self.starts.drain(..).for_each(|start| drop(start.send(device.clone())));
+        self.await_workers()?;
+        sandbox::drop_capabilities()?;
+        Ok(sandbox::restrict_system_calls().doing("cannot confine the server with seccomp")?)
+    }
+
+    fn configure(&self, device: &mut Arc<MappedDevice>, config: DeviceConfig) -> Result<()> {
+        *device = Arc::new(device.succeeded_by(config)?);
+        let (report, reports) = mpsc::channel();
+        for (order, wake_up) in self.orders.iter().zip(self.wake_ups) {
+            let _ = order.send(Reconfigure(device.clone(), report.clone()));
+            wake_up.write(1)?;
+        }
+        drop(report);
+        // Every worker is waited for, even after one has failed.
+        Ok(reports.iter().fold(Ok(()), Result::and)?)
+    }
+}
+
+impl Drop for Control<'_> {
+    fn drop(&mut self) {
+        self.orders.clear();
+        for wake_up in self.wake_ups {
+            let _ = wake_up.write(1);
+        }
+    }
+}
