@@ -1,5 +1,8 @@
 //! The package on a systemd host: boot, upgrade, shutdown, udev and the README.
 
+mod generator;
+mod unattended;
+
 use testkit::Lab;
 
 use crate::{FIO, admin, boot, boot_number, install_package, lab, package, restart};
@@ -12,7 +15,17 @@ fn volumes_open_at_boot_and_are_clean_after_power_off() {
         "format image 200M --sector-size 512; ublk-crypt open image vm -d key --vhost-user socket",
     );
     let socket = host.path("socket").into_os_string();
-    boot(&["--systemd".as_ref(), "--vhost-user".as_ref(), &*socket], &["systemd::inside_boots"]);
+    let scripts = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts");
+    // It ends when QEMU does.
+    host.run(&format!(
+        ". '{scripts}/lib/common.sh'; need_packages swtpm
+         swtpm socket --tpm2 --tpmstate dir=$PWD --ctrl type=unixio,path=$PWD/tpm --terminate --daemon"
+    ));
+    let tpm = host.path("tpm").into_os_string();
+    boot(
+        &["--systemd".as_ref(), "--vhost-user".as_ref(), &*socket, "--tpm".as_ref(), &*tpm],
+        &["systemd::inside_boots"],
+    );
     boot(&["--vhost-user".as_ref(), &*socket], &["systemd::inside_finds"]);
 }
 
@@ -30,13 +43,16 @@ fn inside_boots_with_volumes() {
         );
         follow_the_readme(&lab);
         use_udev_links_and_lvm(&lab);
+        generator::agrees_with_systemds(&lab);
         configure(&lab);
+        unattended::configure(&lab);
         restart("systemctl reboot");
     }
     admin(
         &lab,
         "findmnt /data; findmnt /data/inner; test -S /run/vm.sock; ublk-crypt status credential; fails ublk-crypt status asked",
     );
+    unattended::check(&lab);
     let refusals = admin(
         &lab,
         "for name in swap twice; do await systemctl is-failed ublk-crypt@$name; done; journalctl -b -u ublk-crypt@swap -u ublk-crypt@twice",
@@ -95,7 +111,8 @@ fn use_udev_links_and_lvm(lab: &Lab) {
         r#"truncate -s 120M lower; loop=$(losetup -f --show lower); vgcreate below $loop; lvcreate -y -n luks -L 100M below
         cryptsetup luksFormat $QUICK -d key --label 'my disk' /dev/below/luks; udevadm settle
         ublk-crypt open 'LABEL=my disk' stack -d key --allow-discards
-        printf 'label: gpt\n,20M\n,,V\n' | sfdisk -q /dev/ublk-crypt/stack; await test -e /dev/ublk-crypt/stack-part2
+        printf 'label: gpt\n,20M\n,,V\n' | sfdisk -q /dev/ublk-crypt/stack; udevadm settle; await test -e /dev/ublk-crypt/stack-part2
+        for part in "" -part2; do await test /dev/disk/by-id/ublk-crypt-name-stack$part -ef /dev/ublk-crypt/stack$part; done; udevadm settle
         uuid=$(cat /proc/sys/kernel/random/uuid); mkfs.ext4 -q -U $uuid /dev/ublk-crypt/stack-part1; await test -e /dev/disk/by-uuid/$uuid
         mount UUID=$uuid mnt; dd if=/dev/zero of=mnt/file bs=1M count=8 conv=fsync; rm mnt/file; sync
         before=$(du -k lower | cut -f1); fstrim mnt; [ $(du -k lower | cut -f1) -lt $((before - 7000)) ]
@@ -115,7 +132,7 @@ fn configure(lab: &Lab) {
         for name in vm credential asked twice; do format /srv/$name.img 1M; done
         echo 'theirs /srv/twice.img none noauto' >/etc/crypttab
         sed 's/$/\r/' >>/etc/ublk-crypt/crypttab <<TAB
-data	UUID=$(cryptsetup luksUUID /dev/vdb)	/etc/the.key	luks,discard,no-read-workqueue
+data	UUID=$(cryptsetup luksUUID /dev/vdb)	/etc/the.key	luks,discard,no-read-workqueue,x-systemd.device-timeout=0
 inner /data/in\040ner.img /etc/padded.key header=/etc/inner.header,keyfile-offset=2,keyfile-size=13
 
 vm /srv/vm.img /etc/the.key vhost-user=/run/vm.sock # for libvirt

@@ -1,4 +1,8 @@
-//! The systemd generator. The guest tests boot with its units.
+//! The systemd generator, and the command that its units run. The guest tests boot with them.
+
+use std::io::Write;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::UnixListener;
 
 use testkit::Lab;
 
@@ -15,7 +19,7 @@ fn units_hold_no_raw_text_and_refused_lines_are_named() {
     let unit = String::from_utf8(lab.read("units/ublk-crypt@vm.service")).unwrap();
     assert!(
         unit.contains("Before=libvirtd.service")
-            && unit.contains(r"Requires=dev-disk-by\x2duuid-ab.device"),
+            && unit.contains(r"BindsTo=dev-disk-by\x2duuid-ab.device"),
         "{unit}"
     );
     assert_eq!(
@@ -23,7 +27,60 @@ fn units_hold_no_raw_text_and_refused_lines_are_named() {
         "ublk-crypt@my\\x2ddata.service\nublk-crypt@vm.service"
     );
 
-    lab.write("crypttab", "a /dev/sdb none tmp\nb /dev/sdc none queues=many\n");
+    lab.write("crypttab", "a /dev/sdb none tmp\nb /dev/sdc none logical-block-size=many\n");
     lab.refuses("ublk-crypt attach a --crypttab crypttab", 1, "line 1: the option tmp");
     lab.refuses("ublk-crypt attach b --crypttab crypttab", 1, "line 2: invalid value 'many'");
+}
+
+/// Runs the unit's command for the volume `v`, whose line ends with `key_and_options`. Returns what
+/// it has said by the time that the volume is open.
+fn attach(lab: &Lab, key_and_options: &str) -> String {
+    lab.run(&format!(
+        r#"echo "v $PWD/image {key_and_options},headless,vhost-user=$PWD/socket" >crypttab
+        CREDENTIALS_DIRECTORY=$PWD ublk-crypt attach v --crypttab crypttab >/dev/null 2>said &
+        settled() {{ ublk-crypt status v --json | grep '"active"' || ! kill -0 $!; }}; await settled
+        cat said; ublk-crypt close v; wait $!"#
+    ))
+}
+
+#[test]
+fn an_option_that_cannot_change_the_data_never_fails_a_line() {
+    let lab = Lab::in_memory();
+    lab.run("format image 1M; cp image before");
+    let known = "luks,x-initrd.attach,initramfs,noearly,password-echo=no,cipher=serpent-cbc-plain,\
+                 size=128,offset=8,timeout=1min30s,keyfile-size=4096,queue-depth=8";
+    assert_eq!(attach(&lab, &format!("$PWD/key {known}")), "");
+    let said = attach(&lab, "$PWD/key dicsard,x-systemd.makefs,tries=few,queues=many,cpus=1000");
+    for ignored in ["dicsard", "x-systemd.makefs", "tries=few", "'many'", "CPU 1000"] {
+        let is_warning = |line: &str| line.contains("ignoring") && line.contains(ignored);
+        assert!(said.lines().any(is_warning), "{ignored}: {said}");
+    }
+    lab.run("cmp image before");
+}
+
+#[test]
+fn a_key_service_learns_which_volume_is_asking() {
+    let lab = Lab::in_memory();
+    lab.run("format image 1M");
+    let listener = UnixListener::bind(lab.path("service")).unwrap();
+    let service = std::thread::spawn(move || {
+        let (mut client, address) = listener.accept().unwrap();
+        client.write_all(b"skipcorrect horse").unwrap();
+        address.as_abstract_name().map(<[u8]>::to_vec)
+    });
+    attach(&lab, "$PWD/service keyfile-offset=4");
+    assert!(service.join().unwrap().unwrap().ends_with(b"/cryptsetup/v"));
+}
+
+#[test]
+fn a_key_that_fails_at_boot_gives_way_to_the_next() {
+    let lab = Lab::in_memory();
+    lab.run(r"format image 1M; printf stale >ublk-crypt.v; printf 'wrong\0correct horse' >cryptsetup.passphrase");
+    assert!(attach(&lab, "none luks").contains("ublk-crypt.v: no key available"));
+    assert!(attach(&lab, "/lost.key luks").contains("cannot read the key from /lost.key"));
+    lab.run("rm cryptsetup.passphrase; cp key once; : >empty; cryptsetup luksAddKey $QUICK -d key image empty");
+    attach(&lab, "none try-empty-password");
+    attach(&lab, "$PWD/once keyfile-erase");
+    assert!(!lab.path("once").exists());
+    lab.refuses("ublk-crypt attach v --crypttab crypttab 2>&1 | tail -1 >&2", 1, "nobody to ask");
 }

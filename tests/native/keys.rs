@@ -143,3 +143,47 @@ fn a_terminal_gets_three_tries_and_no_echo() {
         assert!(tcgetattr(&pty.slave).unwrap().local_flags.contains(LocalFlags::ECHO));
     }
 }
+
+#[test]
+fn a_token_that_cannot_help_leaves_the_passphrase_and_the_header_alone() {
+    let lab = Lab::in_memory();
+    lab.run(
+        r#"format image 1M
+        loads_library() { LD_DEBUG=files ublk-crypt open image --test-passphrase "$@" <key 2>said; grep -q libcryptsetup said; }
+        add_token() { echo '{"type":"'$1'","keyslots":["0"]}' | cryptsetup token import image; }
+        add_token systemd-recovery; fails loads_library
+        add_token unheard-of; fails loads_library -d key; fails loads_library --disable-external-tokens
+        # libcryptsetup repairs a copy of the metadata that it finds damaged.
+        dd if=/dev/zero of=image bs=4k seek=4 count=1 conv=notrunc; cp image before
+        loads_library; grep 'token 1 (unheard-of): its plugin declined, or is not installed' said
+        ublk-crypt open image --test-passphrase <key; cmp image before"#,
+    );
+    let only = "ublk-crypt open image --test-passphrase --token-only <key 2>&1 | tail -1 >&2";
+    lab.refuses(only, 1, "no token opens");
+}
+
+#[test]
+fn actions_on_a_header_run_cryptsetup() {
+    let lab = Lab::in_memory();
+    lab.run(
+        "truncate -s 20M image; printf other >open; fails ublk-crypt isLuks image
+         ublk-crypt --label close $QUICK luksFormat image <key; ublk-crypt isLuks image
+         ublk-crypt luksAddKey $QUICK -d key image open; ublk-crypt -qd open luksKillSlot image 0
+         ublk-crypt luksDump image | grep 'Label:.*close'
+         [ $(ublk-crypt luksUUID image) = $(cryptsetup luksUUID image) ]",
+    );
+    lab.refuses("ublk-crypt open image --test-passphrase -d key", 2, "no key");
+    lab.refuses("ublk-crypt luksDump absent", 4, "absent");
+}
+
+#[test]
+fn being_installed_as_cryptsetup_makes_no_loop() {
+    let lab = Lab::on_disk();
+    lab.run(
+        r#"format image 1M; uuid=$(cryptsetup luksUUID image); us=$(command -v ublk-crypt)
+        mkdir link copy other-copy script; ln -s $us link/cryptsetup; cp $us copy/cryptsetup; cp $us other-copy/cryptsetup
+        printf '#!/bin/sh\nexec env -i PATH="$PATH" ublk-crypt "$@"\n' >script/cryptsetup; chmod +x script/cryptsetup
+        PATH=$PWD/script:$PWD/link:$PWD/copy:$PWD/other-copy:$PATH
+        found=$(timeout 60 cryptsetup luksUUID image); [ $found = $uuid ]"#,
+    );
+}

@@ -2,12 +2,13 @@
 
 mod agent;
 mod crypttab;
+mod entry;
 mod error;
 mod table;
+mod time_span;
 mod units;
 
 pub use agent::Agent;
-pub use crypttab::Line;
-pub use error::Error;
+pub use entry::Entry;
+pub use error::{Error, Fault};
 pub use table::Table;
-pub use units::write_units;

@@ -23,6 +23,8 @@ Examples:
   ublk-crypt open disk.img vm --vhost-user /run/vm.sock
   ublk-crypt close data
 
+isLuks, luksFormat, luksDump, luksAddKey and the other actions on a header run cryptsetup.
+
 Exit codes: 1 bad arguments or header, 2 wrong key or no permission, 3 out of memory,
 4 wrong device, 5 busy or name taken.")]
 pub struct Program {

@@ -1,68 +1,92 @@
 //! `generator` and `attach`.
 
+use std::ffi::OsString;
 use std::path::Path;
 
-use super::args::Command;
+use clap::{Args, FromArgMatches};
+
 use super::open::{self, OpenArgs};
 use super::output::tell;
-use super::parse::parse;
-use crate::boot::{Agent, Error, Line, Table, write_units};
+use super::parse::cause;
+use crate::boot::{Agent, Entry, Table};
 use crate::daemon::Name;
-use crate::failure::{Context, Exit, Result};
-use crate::unlock::Policy;
+use crate::failure::{Context, Exit, Failure, Result};
+use crate::luks::Header;
 
-/// The `open` command that a line stands for.
-fn interpret(line: &Line, crypttab: &Path) -> Result<OpenArgs> {
-    let check = || -> Result<_> {
-        Table::check_not_systemds(line)?;
-        let arguments = line.open_arguments().map_err(Error::BadLine)?;
-        let command = ["ublk-crypt", "open", "--foreground"].map(Into::into);
-        match parse(command.into_iter().chain(arguments).collect())? {
-            Some(Command::Open(arguments)) => Ok(arguments),
-            _ => unreachable!("the command is `open`, and no option asks for help"),
-        }
+/// Without these the volume would be served in another shape. The others may need them.
+const ESSENTIAL: [&str; 2] = ["vhost-user", "logical-block-size"];
+
+/// The `open` command that an entry stands for. `warn` is told of all that is ignored.
+fn open_arguments(entry: &Entry, warn: impl Fn(&str)) -> Result<OpenArgs> {
+    entry.warnings.iter().for_each(|warning| warn(warning));
+    let parse = |words: &[OsString]| {
+        let command = OpenArgs::augment_args(clap::Command::new("open")).args_override_self(true);
+        OpenArgs::from_arg_matches(&command.try_get_matches_from(words)?)
     };
-    check().context(format_args!("{}: line {}", crypttab.display(), line.number))
+    let mut words = vec!["open".into(), entry.device.clone().into(), entry.name.to_string().into()];
+    let mut options: Vec<_> = entry.open_options.iter().collect();
+    options.sort_by_key(|(name, _)| !ESSENTIAL.contains(&&**name));
+    for (name, value) in options {
+        words.push(OsString::from_iter([format!("--{name}=").as_ref(), &**value]));
+        if !ESSENTIAL.contains(&&**name)
+            && let Err(error) = parse(&words)
+        {
+            words.pop();
+            if parse(&words).is_ok() {
+                warn(&format!("ignoring {name}: {}", cause(&error)));
+            }
+        }
+    }
+    let mut arguments = parse(&words).map_err(|error| Exit::Invalid.because(cause(&error)))?;
+    arguments.foreground = true;
+    arguments.unlock.header = entry.header.as_ref().map(|header| header.path.clone());
+    arguments.unlock.readonly = entry.read_only;
+    arguments.unlock.allow_discards = entry.allow_discards;
+    Ok(arguments)
+}
+
+/// As `open_arguments`, naming the line in all that it says.
+fn interpret(crypttab: &Path, number: usize, entry: &Entry) -> Result<OpenArgs> {
+    let line = format!("{}: line {number}", crypttab.display());
+    open_arguments(entry, |warning| tell(&format!("{line}: {warning}"))).context(&line)
 }
 
 pub fn attach(name: &Name, crypttab: &Path) -> Result<()> {
     let table = Table::read(crypttab)?;
-    let line = table.find(name)?;
-    let arguments = interpret(line, crypttab)?;
-    let mut agent = Agent {
-        subject: arguments.device.display().to_string(),
-        headless: line.has("headless")
-            && !line
-                .value("headless")
-                .is_some_and(|value| ["no", "false", "0", "off"].iter().any(|no| value == *no)),
-        timeout: arguments.unlock.timeout.map(std::time::Duration::from_secs),
-        asked: false,
-    };
-    let keys = Policy { at_boot: Some(name.to_string()), ..arguments.unlock.policy() };
-    open::run_with(arguments, &keys, &mut agent)
+    let (number, entry) = table.find(name)?;
+    let mut agent = Agent::new(name, &entry.device, entry.manners, tell);
+    let mut unlock =
+        |header: &Header, path: &Path| Ok(entry.unlock.volume_key(header, path, &mut agent)?);
+    let mut passed_checks = false;
+    let outcome = open::serve(interpret(crypttab, number, entry)?, |header, path| {
+        passed_checks = true;
+        unlock(header, path)
+    });
+    match outcome {
+        // A CPU or an engine that this machine lacks is no reason to fail a boot.
+        Err(failure) if !passed_checks && failure.exit == Exit::Invalid => {
+            let untuned = OpenArgs { tuning: Default::default(), ..open_arguments(entry, |_| {})? };
+            open::serve(untuned, |header, path| {
+                tell(&format!("ignoring the tuning options: {}", failure.message));
+                unlock(header, path)
+            })
+        }
+        outcome => outcome,
+    }
 }
 
 pub fn generate(directory: &Path, crypttab: &Path) -> Result<()> {
-    let mut clean = true;
-    for line in Table::read(crypttab)?.lines {
-        // A line that is refused still gets its unit, which then fails at once with the same message.
-        let written = line
-            .map_err(|problem| {
-                Exit::Invalid.because(format_args!("{}: {problem}", crypttab.display()))
-            })
-            .and_then(|line| {
-                let verdict = interpret(&line, crypttab);
-                let awaited = line.paths().filter(|_| verdict.is_ok()).collect();
-                write_units(directory, &line, awaited)
-                    .context(format_args!("cannot write the unit for {}", line.name))?;
-                verdict
-            });
-        if let Err(failure) = written {
-            tell(&failure.message);
-            clean = false;
+    let table = Table::read(crypttab)?;
+    let unwritten = table.write_units(directory).into_iter().map(Failure::from);
+    let refused = table.entries().filter_map(|entry| {
+        let entry = entry.map_err(Failure::from);
+        entry.and_then(|(number, entry)| interpret(crypttab, number, entry)).err()
+    });
+    match unwritten.chain(refused).inspect(|failure| tell(&failure.message)).count() {
+        0 => Ok(()),
+        _ => {
+            Err(Exit::Invalid
+                .because("some volumes cannot be opened at boot; mend the lines above"))
         }
     }
-    clean.then_some(()).ok_or_else(|| {
-        Exit::Invalid.because("some volumes cannot be opened at boot; mend the lines above")
-    })
 }

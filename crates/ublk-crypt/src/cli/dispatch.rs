@@ -9,7 +9,7 @@ use clap::CommandFactory;
 use super::args::{Command, Program};
 use super::output::tell;
 use super::parse::{arguments, parse};
-use super::{boot, inspect, open, transfer, ublksrv, volumes};
+use super::{boot, cryptsetup, inspect, open, transfer, ublksrv, volumes};
 use crate::daemon::{keeper, server};
 use crate::failure::Result;
 
@@ -24,6 +24,9 @@ pub fn main() -> ExitCode {
 }
 
 fn run(arguments: Vec<OsString>) -> Result<()> {
+    if arguments.get(1).is_some_and(|action| cryptsetup::has_action(action)) {
+        match cryptsetup::run(&arguments[1..])? {}
+    }
     let launched = arguments.iter().any(|word| word == "--eventfd");
     // ublksrv closes our standard error.
     parse(arguments).and_then(|command| command.map_or(Ok(()), dispatch)).inspect_err(|failure| {

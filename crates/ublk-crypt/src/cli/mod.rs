@@ -4,6 +4,7 @@ mod args;
 mod boot;
 mod console;
 mod control;
+mod cryptsetup;
 mod dispatch;
 mod inspect;
 mod open;

@@ -1,7 +1,7 @@
 //! `open`.
 
 use std::io::IsTerminal;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 use nix::unistd::{Group, User};
@@ -11,11 +11,11 @@ use super::tuning::{TuningArgs, block_size};
 use super::unlock::UnlockArgs;
 use crate::daemon::Name;
 use crate::daemon::open::{Frontend, Plan, open};
-use crate::failure::{Context, Failure, Result};
+use crate::failure::{Context, Result};
 use crate::frontend::ublk;
 use crate::frontend::vhost_user::SocketSpec;
+use crate::luks::{Header, VolumeKey};
 use crate::sys::ExactPath;
-use crate::unlock::{self, Prompt};
 use crate::volume::{Location, Policy, header, open_disk};
 
 #[derive(Args)]
@@ -79,22 +79,28 @@ fn mode(text: &str) -> Result<u32, &'static str> {
 }
 
 pub fn run(arguments: OpenArgs) -> Result<()> {
-    let subject = arguments.device.display().to_string();
-    let (keys, mut console) = (arguments.unlock.policy(), arguments.unlock.console(&subject));
-    run_with(arguments, &keys, &mut console)
+    let (device, unlock) = (&arguments.device, arguments.unlock.clone());
+    let subject = device.display().to_string();
+    if !arguments.test_passphrase {
+        return serve(arguments, |header, path| unlock.volume_key_at(header, path, &subject));
+    }
+    let location = Location::new(device, unlock.header.as_deref())?;
+    open_disk(&location.device, false, false)?;
+    let path = location.header_path();
+    let header = header::read(path)?;
+    header.check_supported().context(path.display())?;
+    unlock.test(&header, path, &subject)
 }
 
-/// Takes the key as `keys` and `prompt` say, whatever the arguments do.
-pub fn run_with(arguments: OpenArgs, keys: &unlock::Policy, prompt: &mut dyn Prompt) -> Result<()> {
-    let (device, unlock) = (&arguments.device, &arguments.unlock);
-    let location = Location::new(device, unlock.header.as_deref())?;
-    let Some(name) = arguments.name.filter(|_| !arguments.test_passphrase) else {
-        open_disk(&location.device, false, false)?;
-        let path = location.header_path();
-        let header = header::read(path)?;
-        header.check_supported().context(path.display())?;
-        return Ok(keys.test(&header, prompt)?);
-    };
+/// `volume_key` is given the header, and the path that it was read from.
+pub fn serve(
+    arguments: OpenArgs,
+    volume_key: impl FnOnce(&Header, &Path) -> Result<VolumeKey>,
+) -> Result<()> {
+    let unlock = &arguments.unlock;
+    let location = Location::new(&arguments.device, unlock.header.as_deref())?;
+    let header_path = location.header_path().to_owned();
+    let name = arguments.name.expect("only --test-passphrase goes without a name");
     let frontend = match &arguments.vhost_user {
         Some(socket) => Frontend::VhostUser(SocketSpec {
             path: ExactPath::absolute(socket)?,
@@ -122,6 +128,6 @@ pub fn run_with(arguments: OpenArgs, keys: &unlock::Policy, prompt: &mut dyn Pro
         frontend,
         foreground: arguments.foreground,
     };
-    let path = open(plan, |header| keys.volume_key(header, prompt).map_err(Failure::from))?;
+    let path = open(plan, |header| volume_key(header, &header_path))?;
     print(format_args!("{}\n", path.display()))
 }

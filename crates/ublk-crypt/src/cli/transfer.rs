@@ -25,8 +25,17 @@ const WRITEBACK_STEP: u64 = 8 << 20;
 /// The most that an ordinary user may ask of a pipe.
 const PIPE_SIZE: i32 = 1 << 20;
 
-fn unlocked(claimed: &Claimed, unlock: &UnlockArgs, device: &Path) -> Result<Volume> {
-    let key = unlock.volume_key(&claimed.header, &device.display().to_string())?;
+fn unlocked(
+    claimed: &Claimed,
+    location: &Location,
+    unlock: &UnlockArgs,
+    device: &Path,
+) -> Result<Volume> {
+    let key = unlock.volume_key_at(
+        &claimed.header,
+        location.header_path(),
+        &device.display().to_string(),
+    )?;
     let shared = Shared::private()?;
     shared.size.store(claimed.size, Relaxed);
     let policy = Policy { read_only: claimed.store.read_only, allow_discards: false };
@@ -84,7 +93,7 @@ pub fn export(device: &Path, target: &Path, unlock: &UnlockArgs) -> Result<()> {
             .because("the output is the volume itself, its header or its key; name another file"));
     }
 
-    let volume = unlocked(&claimed, unlock, device)?;
+    let volume = unlocked(&claimed, &location, unlock, device)?;
     let (output, _claim) = match stdout {
         Some(stdout) => (stdout, None),
         None => create_output(target, unlock.batch_mode)?,
@@ -193,7 +202,7 @@ _ if kind.is_dir() => Some("the input is a folder".into()),
         asking: if piped { Asking::Terminal } else { Asking::Stdin },
         ..unlock.clone()
     };
-    let volume = unlocked(&claimed, &unlock, device)?;
+    let volume = unlocked(&claimed, &location, &unlock, device)?;
     widen_pipe(&input);
     let bar = terminal::byte_progress(len);
     on_locked_stack(|| stream::import(&volume, input, |done| bar.set_position(done)))??;

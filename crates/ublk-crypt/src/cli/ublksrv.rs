@@ -75,6 +75,7 @@ impl AddArgs {
                 "-e 1 is not supported: failing requests during recovery would lose writes",
             ));
         }
+        let header_path = location.header_path().to_owned();
         let plan = Plan {
             name: name.clone(),
             location,
@@ -95,7 +96,7 @@ impl AddArgs {
             asking: if launcher.is_some() { Asking::Nobody } else { Asking::Stdin },
             ..self.unlock
         };
-        open(plan, |header| unlock.volume_key(header, &name))?;
+        open(plan, |header| unlock.volume_key_at(header, &header_path, &name))?;
         let found = registry::get(&name)?;
         match (launcher, found.device_number()) {
             (Some(mut launcher), Some(id)) => {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::Args;
 
 use super::console::{Asking, Console};
+use crate::daemon::registry;
 use crate::failure::Result;
 use crate::luks::{Header, VolumeKey};
 use crate::unlock::{Extent, GivenKey, Policy, Tokens};
@@ -40,9 +41,15 @@ pub struct UnlockArgs {
     /// The volume key's size, needed only if the header has no keyslot
     #[arg(short = 's', long, value_name = "BITS")]
     pub key_size: Option<u32>,
-    /// Try only this luks2-keyring token
+    /// Try only this token
     #[arg(long, value_name = "N")]
     pub token_id: Option<u32>,
+    /// Try only tokens of this type, such as systemd-tpm2
+    #[arg(long, value_name = "TYPE")]
+    pub token_type: Option<String>,
+    /// Do not use cryptsetup's token plugins
+    #[arg(long)]
+    pub disable_external_tokens: bool,
     /// Do not ask for a passphrase if no token works
     #[arg(long)]
     pub token_only: bool,
@@ -67,7 +74,7 @@ pub struct UnlockArgs {
     /// dm-crypt's options that have nothing to change here.
     #[arg(long = "perf-same_cpu_crypt", hide = true, action = clap::ArgAction::Count, aliases = [
         "perf-submit_from_crypt_cpus", "perf-no_read_workqueue", "perf-no_write_workqueue",
-        "perf-high_priority", "disable-keyring", "disable-external-tokens", "verbose", "debug", "disable-locks", "verify-passphrase", "serialize-memory-hard-pbkdf",
+        "perf-high_priority", "disable-keyring", "verbose", "debug", "disable-locks", "verify-passphrase", "serialize-memory-hard-pbkdf",
     ], short = 'v', short_alias = 'y')]
     pub ignored: u8,
     #[arg(skip)]
@@ -75,12 +82,27 @@ pub struct UnlockArgs {
 }
 
 impl UnlockArgs {
-    /// `subject` names the volume in a prompt.
+    /// For the open volume whose name is `subject`.
     pub fn volume_key(&self, header: &Header, subject: &str) -> Result<VolumeKey> {
-        Ok(self.policy().volume_key(header, &mut self.console(subject))?)
+        // Only token plugins need the path, so a passphrase works without it.
+        let recorded = || {
+            let volume = registry::get(&subject.parse().ok()?).ok()?;
+            Some(volume.location().header_path().to_owned())
+        };
+        let path = self.header.clone().or_else(recorded).unwrap_or_default();
+        self.volume_key_at(header, &path, subject)
     }
 
-    pub fn policy(&self) -> Policy {
+    /// `path` is where `header` was read from, and `subject` names the volume in a prompt.
+    pub fn volume_key_at(&self, header: &Header, path: &Path, subject: &str) -> Result<VolumeKey> {
+        Ok(self.policy().volume_key(header, path, &mut self.console(subject))?)
+    }
+
+    pub fn test(&self, header: &Header, path: &Path, subject: &str) -> Result<()> {
+        Ok(self.policy().test(header, path, &mut self.console(subject))?)
+    }
+
+    fn policy(&self) -> Policy {
         let volume_key_file = |path| GivenKey::VolumeKeyFile { path, bits: self.key_size };
         let key_file = |path: PathBuf| match path == Path::new("-") {
             true => GivenKey::Input,
@@ -96,7 +118,13 @@ impl UnlockArgs {
         Policy {
             key: given.into_iter().flatten().next(),
             extent: self.extent(),
-            tokens: Tokens { id: self.token_id, only: self.token_only },
+            tokens: Tokens {
+                id: self.token_id,
+                kind: self.token_type.clone(),
+                only: self.token_only,
+                without_plugins: self.disable_external_tokens,
+                ..Tokens::default()
+            },
             tries: self.tries.unwrap_or(usual.tries),
             key_slot: self.key_slot,
             luks_version: self.kind.as_ref().and_then(|kind| kind["luks".len()..].parse().ok()),
@@ -104,7 +132,7 @@ impl UnlockArgs {
         }
     }
 
-    pub fn console<'a>(&self, subject: &'a str) -> Console<'a> {
+    fn console<'a>(&self, subject: &'a str) -> Console<'a> {
         Console {
             subject,
             asking: self.asking,

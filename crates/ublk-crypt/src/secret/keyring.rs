@@ -11,9 +11,16 @@ const LARGEST: usize = 32767;
 
 /// Searches the session's keyrings, and then the user's, which a session need not link to.
 pub fn find(description: &str) -> io::Result<Key> {
-    let search = |ring| KeyRing::from_special_id(ring, false)?.search(description);
-    search(KeyRingIdentifier::Session)
-        .or_else(|_| search(KeyRingIdentifier::User))
+    let session = KeyRing::from_special_id(KeyRingIdentifier::Session, false);
+    let search_users = |_| {
+        // By default only a key's possessor may read it, and this link makes us one.
+        let ours = KeyRing::from_special_id(KeyRingIdentifier::Process, true)?;
+        ours.link_keyring_id(KeyRingIdentifier::User)?;
+        ours.search(description)
+    };
+    session
+        .and_then(|ring| ring.search(description))
+        .or_else(search_users)
         .map_err(io::Error::other)
 }
 

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use super::error::{Error, Result};
 use super::key_file::Extent;
-use super::prompt::output_of;
+use super::prompt::{output_of, start_piped};
 use crate::secret::Secret;
 
 /// In systemd's order.
@@ -24,7 +24,7 @@ pub fn read_credential(name: &str, extent: Extent) -> Result<Option<Secret>> {
     if let Some(path) = encrypted.find(|path| path.exists()) {
         let mut decrypt = Command::new("systemd-creds");
         decrypt.args(["decrypt", &format!("--name={name}")]).arg(&path).arg("-");
-        let plain = output_of(&mut decrypt)?.ok_or(Error::Undecryptable(path))?;
+        let plain = output_of(start_piped(&mut decrypt)?)?.ok_or(Error::Undecryptable(path))?;
         let rest = plain.get(extent.offset as usize..).unwrap_or_default();
         let size = if extent.size == 0 { rest.len() } else { rest.len().min(extent.size as usize) };
         return Ok(Some(Secret::copy_of(&rest[..size])?));

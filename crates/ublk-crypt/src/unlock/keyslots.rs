@@ -18,7 +18,8 @@ pub(super) struct Keyslots<'a> {
 
 impl Keyslots<'_> {
     pub fn open(&self, passphrase: &[u8], prompt: &dyn Prompt) -> Result<VolumeKey> {
-        let _turn = self.take_turns.then(wait_for_turn).transpose()?;
+        // Only root can take the lock, and going without it risks no data.
+        let _turn = self.take_turns.then(wait_for_turn);
         luks::unlock(&self.slots, passphrase, prompt.progress()).map_err(|source| match source {
             luks::Error::WrongPassphrase { .. } => {
                 Error::WrongPassphrase { source, hint: hint(passphrase) }

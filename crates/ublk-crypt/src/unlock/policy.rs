@@ -4,6 +4,7 @@
 //! volume's name, then tokens. The prompt is last. A given key that fails ends a command, but not a
 //! boot, where the prompt follows.
 
+use std::cell::OnceCell;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
@@ -12,7 +13,7 @@ use super::error::{Error, Result};
 use super::key_file::{self, Extent};
 use super::keyslots::Keyslots;
 use super::prompt::{Answer, Prompt, Question};
-use super::tokens::Tokens;
+use super::tokens::{TokenSearch, Tokens};
 use crate::error::{Categorized, Category};
 use crate::luks::{Header, VolumeKey};
 use crate::secret::{Secret, keyring};
@@ -70,21 +71,28 @@ impl Policy {
         format!("ublk-crypt.{}", volume.replace(':', "_"))
     }
 
-    pub fn volume_key(&self, header: &Header, prompt: &mut dyn Prompt) -> Result<VolumeKey> {
+    /// `path` is where `header` was read from.
+    pub fn volume_key(
+        &self,
+        header: &Header,
+        path: &Path,
+        prompt: &mut dyn Prompt,
+    ) -> Result<VolumeKey> {
         self.check(header, prompt)?;
         if let Some(key) = self.given_volume_key(header)? {
             return Ok(header.check_volume_key(key)?);
         }
-        let slots = header.candidates(self.key_slot)?;
-        let keyslots = Keyslots { slots, take_turns: self.at_boot.is_some() };
-        if let Some(key) = self.try_found_keys(&keyslots, prompt)? {
-            return Ok(key);
-        }
-        if (self.key.is_none() || self.tokens.are_asked_for())
-            && let Some(key) = self.tokens.open(header, &keyslots, prompt)
+        let take_turns = self.at_boot.is_some();
+        let keyslots = header.candidates(self.key_slot).map(|slots| Keyslots { slots, take_turns });
+        if let Ok(keyslots) = &keyslots
+            && let Some(key) = self.try_found_keys(keyslots, prompt)?
         {
             return Ok(key);
         }
+        if let Some(key) = self.try_tokens(header, path, prompt) {
+            return Ok(key);
+        }
+        let keyslots = keyslots?;
         if self.tokens.only {
             return Err(Error::NoToken);
         }
@@ -92,13 +100,13 @@ impl Policy {
     }
 
     /// As with cryptsetup, this alone accepts an unbound keyslot, and only if it is named.
-    pub fn test(&self, header: &Header, prompt: &mut dyn Prompt) -> Result<()> {
+    pub fn test(&self, header: &Header, path: &Path, prompt: &mut dyn Prompt) -> Result<()> {
         match header.keyslots.iter().find(|slot| Some(slot.id) == self.key_slot && !slot.bound) {
             Some(unbound) => {
                 self.check(header, prompt)?;
                 self.try_passphrases(&Keyslots { slots: vec![unbound], take_turns: false }, prompt)
             }
-            None => self.volume_key(header, prompt),
+            None => self.volume_key(header, path, prompt),
         }
         .map(drop)
     }
@@ -150,6 +158,35 @@ impl Policy {
             }
         }
         Ok(None)
+    }
+
+    fn try_tokens(
+        &self,
+        header: &Header,
+        path: &Path,
+        prompt: &mut dyn Prompt,
+    ) -> Option<VolumeKey> {
+        let asked_for = self.tokens.are_asked_for();
+        if self.key.is_some() && !asked_for {
+            return None;
+        }
+        let slots = match (self.tokens.id, self.key_slot) {
+            // Naming a token overrides priorities, as naming a keyslot does.
+            (Some(_), None) => header.keyslots.iter().filter(|slot| slot.bound).collect(),
+            _ => header.candidates(self.key_slot).ok()?,
+        };
+        // What a script pipes in is a passphrase, which hardware would count as a wrong PIN.
+        let has_pin = prompt.shows_questions() || asked_for && self.key != Some(GivenKey::Input);
+        let search = TokenSearch {
+            tokens: &self.tokens,
+            header,
+            header_path: path,
+            keyslots: &Keyslots { slots, take_turns: self.at_boot.is_some() },
+            key_slot: self.key_slot,
+            pin_tries: if has_pin { self.tries.max(1) } else { 0 },
+            plugins: OnceCell::new(),
+        };
+        search.run(prompt)
     }
 
     fn try_passphrases(

@@ -3,7 +3,11 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::process::{Command, Stdio};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::Signal;
 
 use super::error::Result;
 use crate::error::IoContext;
@@ -39,11 +43,17 @@ pub trait Prompt {
     }
 }
 
-/// The secret that a program prints, or `None` if the program fails.
-pub fn output_of(command: &mut Command) -> io::Result<Option<Secret>> {
+/// Starts a program that prints a secret. It ends with us: one that was left asking would keep our
+/// unit from starting again.
+pub fn start_piped(command: &mut Command) -> io::Result<Child> {
+    // SAFETY: the closure makes one system call, and neither locks nor allocates.
+    unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGTERM)?)) };
     let started = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn();
-    let mut child =
-        started.doing(format_args!("cannot run {}", command.get_program().display()))?;
+    started.doing(format_args!("cannot run {}", command.get_program().display()))
+}
+
+/// What such a program prints, or `None` if it fails.
+pub fn output_of(mut child: Child) -> io::Result<Option<Secret>> {
     let pipe = File::from(OwnedFd::from(child.stdout.take().expect("it was piped")));
     let output = Secret::read(pipe, KEY_FILE_LIMIT, None);
     Ok(child.wait()?.success().then_some(output?.0))
