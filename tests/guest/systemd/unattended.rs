@@ -62,7 +62,7 @@ pub fn check(lab: &Lab) {
              { journalctl -b -u 'ublk-crypt@*' -u 'clevis*' -u person -u loops; false; }
          grep kept /tpm/note; grep kept /clevis/note; fails grep ublk-crypt-mounts /proc/mounts
          for name in tpm sealed stick one two; do grep -x $name /run/open-before-follower; done
-         [ -z \"$(journalctl -bq --grep 'ordering cycle')\" ]
+         [ -z \"$(journalctl -q -b --grep 'ordering cycle')\" ]; fails ls /run/systemd/ask-password/sck.*
          fails grep libcryptsetup /proc/$(systemctl show -P MainPID ublk-crypt@tpm)/maps");
     commands_use_tokens(&run);
 

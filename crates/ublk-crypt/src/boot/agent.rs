@@ -2,11 +2,12 @@
 //! typed for other volumes, and then the password agents.
 
 use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{SigSet, Signal, kill};
 use nix::unistd::Pid;
 
 use super::time_span::format_timeout;
@@ -109,6 +110,11 @@ impl<'a> Agent<'a> {
         if self.manners.cache == Cache::Shared {
             agent.arg(format!("--keyname={key_name}"));
         }
+        // It sees a blocked SIGTERM and tidies up. An unblocked one kills it before it has removed
+        // its socket, which then starts clevis again and again until systemd gives that up.
+        let blocked = SigSet::from(Signal::SIGTERM);
+        // SAFETY: the closure makes one system call, and neither locks nor allocates.
+        unsafe { agent.pre_exec(move || Ok(blocked.thread_block()?)) };
         let wanted = match question {
             Question::Passphrase => {
                 // clevis answers only this form.
