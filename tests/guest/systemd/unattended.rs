@@ -73,10 +73,10 @@ pub fn check(lab: &Lab) {
 
     // Another boot chain, and no tang server.
     run("tpm2_pcrextend 7:sha256=$(sha256sum <key | cut -c-64); systemctl stop tangd.socket ublk-crypt@{tpm,clevis}
-         systemctl start --no-block ublk-crypt@{tpm,clevis}; keyctl purge user cryptsetup
+         keyctl clear @u; systemctl start --no-block ublk-crypt@{tpm,clevis}
          await question 'passphrase for disk tpm'; await question 'passphrase for disk clevis'
          answer 'passphrase for disk tpm' 'correct horse'
-         for name in tpm clevis; do await systemctl is-active ublk-crypt@$name; done; keyctl purge user cryptsetup");
+         for name in tpm clevis; do await systemctl is-active ublk-crypt@$name; done; keyctl clear @u");
 }
 
 fn commands_use_tokens(run: &dyn Fn(&str) -> String) {
