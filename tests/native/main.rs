@@ -10,6 +10,7 @@ mod keys;
 mod layers;
 mod raw_guest;
 mod recovery;
+mod snapshot;
 mod transfer;
 mod upgrade;
 mod vhost_user;

@@ -1,13 +1,16 @@
 //! The commands that act on an open volume.
 
+use std::path::PathBuf;
+
 use clap::Subcommand;
 
 use super::output::tell;
 use super::stats::{self, StatsArgs};
 use super::status::{self, volume_name};
+use super::terminal;
 use super::tuning::TuningArgs;
 use super::unlock::UnlockArgs;
-use crate::daemon::{Name, commands};
+use crate::daemon::{Name, commands, snapshot};
 use crate::failure::Result;
 
 #[derive(Subcommand)]
@@ -61,6 +64,17 @@ pub enum ControlCommand {
         #[command(flatten)]
         tuning: TuningArgs,
     },
+    /// Copy an open volume as it is at one instant, still encrypted. It needs no key
+    #[command(after_help = "Example:\n  ublk-crypt snapshot data /backup/data.luks")]
+    Snapshot {
+        #[arg(value_parser = volume_name)]
+        name: Name,
+        /// A new file
+        file: PathBuf,
+        /// Copy the volume's detached header to this new file
+        #[arg(long, value_name = "FILE")]
+        header: Option<PathBuf>,
+    },
     /// Hold a volume's I/O and wipe its key from memory
     #[command(alias = "luksSuspend")]
     Suspend {
@@ -90,6 +104,13 @@ impl ControlCommand {
             Self::Stats(arguments) => return stats::run(arguments),
             Self::Resize { name, .. } => commands::resize(&name)?,
             Self::Refresh { name, tuning } => commands::refresh(&name, tuning.into())?,
+            Self::Snapshot { name, file, header } => {
+                let bar = terminal::byte_progress(Some(0));
+                snapshot(&name, &file, header.as_deref(), |done, total| {
+                    bar.set_length(total);
+                    bar.set_position(done);
+                })?
+            }
             Self::Suspend { name } => commands::suspend(&name)?,
             Self::Resume { name, unlock } => {
                 let key = |header: &_| unlock.volume_key(header, &name);

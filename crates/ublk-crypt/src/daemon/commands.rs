@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 
 use super::channel::Channel;
 use super::container::Host;
+use super::directory::CONTROL_SOCKET;
 use super::error::{Error, Reply, Result};
 use super::launch::THIS_PROGRAM;
 use super::lifecycle::Phase;
@@ -35,7 +36,7 @@ fn ask_once<T: DeserializeOwned>(
         return Err(Error::NoKeeper(volume.name().clone()));
     }
     let send = || {
-        let channel = Channel::from(OwnedFd::from(volume.directory.connect()?));
+        let channel = Channel::from(OwnedFd::from(volume.directory.connect(CONTROL_SOCKET)?));
         let channel = channel.speaking(volume.version);
         channel.send(request)?;
         key.map(|key| channel.send_key(key)).transpose().map(|_| channel)

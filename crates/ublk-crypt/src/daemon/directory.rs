@@ -5,7 +5,7 @@
 //! | `lock` | Byte 0 is the right to change the folder. The server locks byte 1, and the keeper byte 2 |
 //! | `record.json`, `record.new` | The [`Record`], and room for the next one |
 //! | `counters` | The [`Shared`] state |
-//! | `control` | The keeper's socket |
+//! | `control`, `snapshot` | The keeper's socket, and the server's |
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
@@ -33,6 +33,8 @@ const OWNER: ByteLock = ByteLock { start: 0, len: 1 };
 pub(super) const SERVER: ByteLock = ByteLock { start: 1, len: 1 };
 pub(super) const KEEPER: ByteLock = ByteLock { start: 2, len: 1 };
 
+pub(super) const CONTROL_SOCKET: &str = "control";
+pub(super) const SNAPSHOT_SOCKET: &str = "snapshot";
 const RECORD: &str = "record.json";
 const SPARE_RECORD: &str = "record.new";
 /// Room for reasons, so that a full runtime directory cannot keep them from being told.
@@ -103,12 +105,23 @@ impl VolumeDirectory {
     }
 
     /// Goes through a descriptor, because a socket's path is limited to 108 bytes.
-    fn at_control_socket<T>(&self, action: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
-        action(&path_of(&File::open(&*self.0)?).join("control"))
+    fn at_socket<T>(
+        &self,
+        socket: &str,
+        action: impl FnOnce(&Path) -> io::Result<T>,
+    ) -> io::Result<T> {
+        action(&path_of(&File::open(&*self.0)?).join(socket))
     }
 
-    pub fn connect(&self) -> io::Result<UnixStream> {
-        self.at_control_socket(|path| UnixStream::connect(path))
+    pub fn connect(&self, socket: &str) -> io::Result<UnixStream> {
+        self.at_socket(socket, |path| UnixStream::connect(path))
+    }
+
+    pub fn listen(&self, socket: &str) -> io::Result<UnixListener> {
+        let _ = fs::remove_file(self.0.join(socket));
+        let listener = self.at_socket(socket, |path| UnixListener::bind(path))?;
+        listener.set_nonblocking(true)?;
+        Ok(listener)
     }
 }
 
@@ -213,18 +226,12 @@ impl VolumeLock {
         Ok(())
     }
 
-    pub fn listen(&self) -> io::Result<UnixListener> {
-        let _ = fs::remove_file(self.directory.0.join("control"));
-        let listener = self.directory.at_control_socket(|path| UnixListener::bind(path))?;
-        listener.set_nonblocking(true)?;
-        Ok(listener)
-    }
-
     /// Does nothing if the folder has been removed already, since the name may be another's by now.
     pub fn remove(&self) {
         let path = &*self.directory.0;
         if is_still_at(&path.join("lock"), &self.file).unwrap_or(false) {
-            for file in [RECORD, SPARE_RECORD, "counters", "control", "lock"] {
+            for file in [RECORD, SPARE_RECORD, "counters", CONTROL_SOCKET, SNAPSHOT_SOCKET, "lock"]
+            {
                 let _ = fs::remove_file(path.join(file));
             }
             let _ = fs::remove_dir(path);

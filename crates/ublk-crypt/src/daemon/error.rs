@@ -104,6 +104,18 @@ pub enum Error {
     NotAnIoFlusher,
     #[error("cannot lock memory ({0}); free some, or grant CAP_IPC_LOCK")]
     CannotLockMemory(nix::Error),
+    #[error("{} exists already; remove it, or name another file", .0.display())]
+    TargetExists(PathBuf),
+    #[error(
+        "the volume's header is not detached, so it is part of the snapshot; leave out --header"
+    )]
+    HeaderNotDetached,
+    #[error("another snapshot of this volume is under way; wait until it is done")]
+    SnapshotUnderWay,
+    #[error("no snapshot can be taken while the volume is {0}")]
+    CannotSnapshot(String),
+    #[error("the snapshot was given up, because {0}; the volume is unharmed, so try again")]
+    SnapshotBroken(&'static str),
     #[error(transparent)]
     Remote(#[from] RemoteError),
     #[error(transparent)]
@@ -135,6 +147,7 @@ impl Categorized for Error {
                 Category::Busy
             }
             TryAgain | NoServer | Stalled | StalledClosing | StoreDeleted => Category::Busy,
+            TargetExists(_) | SnapshotUnderWay | CannotSnapshot(_) => Category::Busy,
             Remote(error) => error.category,
             Frontend(error) => error.category(),
             Queue(error) => error.category(),

@@ -26,6 +26,7 @@ mod record;
 pub mod registry;
 mod sandbox;
 pub mod server;
+mod snapshot;
 pub mod systemd;
 mod volume_info;
 
@@ -35,6 +36,7 @@ pub use lifecycle::CloseMode;
 pub use log::log;
 pub use name::Name;
 pub use record::Record;
+pub use snapshot::snapshot;
 pub use volume_info::{State, VolumeInfo};
 
 pub use crate::frontend::Tuning;

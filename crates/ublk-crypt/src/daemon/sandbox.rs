@@ -23,6 +23,8 @@ const SYSTEM_CALLS: &[libc::c_long] = &[
     libc::SYS_fallocate,
     libc::SYS_read,
     libc::SYS_write,
+    libc::SYS_writev,
+    libc::SYS_accept4,
     libc::SYS_recvmsg,
     libc::SYS_sendmsg,
     libc::SYS_shutdown,

@@ -11,7 +11,7 @@ use super::request::{Outcome, Tag};
 use super::ring::STORE_FILE;
 use super::state::{DISCARD, FLUSH, Queue};
 use crate::sys::file::{FileId, discard_blocks};
-use crate::volume::{Access, Kind};
+use crate::volume::{Access, Change, Kind};
 
 const BLOCK_URING_CMD_DISCARD: u32 = 0x1200;
 const PUNCH: FallocateFlags =
@@ -73,7 +73,8 @@ impl Queue<'_> {
         let entry = match self.volume.store.id {
             _ if len == 0 => return self.finish(tag, Ok(())),
             FileId::File { .. } if self.config.access == Access::Inline => {
-                return self.finish(tag, fallocate(&self.store, PUNCH, start as i64, len as i64));
+                let outcome = fallocate(&self.store, PUNCH, start as i64, len as i64);
+                return self.discard_completed(tag, outcome);
             }
             FileId::File { .. } => {
                 opcode::Fallocate::new(STORE_FILE, len).offset(start).mode(PUNCH.bits()).build()
@@ -91,14 +92,17 @@ impl Queue<'_> {
     }
 
     pub(super) fn discard_completed(&mut self, tag: Tag, outcome: Outcome) {
+        let (start, len) = self.discard_range(tag);
         let outcome = match (outcome, self.volume.store.id) {
             // Older kernels lack the ring command, and it gives up on ranges that would block.
             (Err(Errno::EOPNOTSUPP | Errno::EAGAIN), FileId::Block { .. }) => {
-                let (start, len) = self.discard_range(tag);
                 discard_blocks(&self.store, start, len)
             }
             _ => outcome,
         };
+        if outcome.is_ok() {
+            self.volume.write_log.record(&self.volume.shared, start, Change::Discarded(len));
+        }
         self.finish(tag, outcome);
     }
 }

@@ -12,7 +12,7 @@ use super::buffers::Layout;
 use super::request::{DataOffset, Op, Outcome, Tag};
 use super::ring::STORE_FILE;
 use super::state::{PIECE, Piece, Queue};
-use crate::volume::Access;
+use crate::volume::{Access, Change, Volume};
 
 impl Queue<'_> {
     #[inline(always)]
@@ -136,7 +136,12 @@ impl Queue<'_> {
                     false => xts.decrypt(offset, data),
                 }
             }
-            Ok(()) => {}
+            Ok(()) => {
+                // SAFETY: the buffer is this piece's alone, and its I/O has ended.
+                let ciphertext = unsafe { slice::from_raw_parts(self.buffers.get(buffer).0, len) };
+                let Volume { write_log, shared, .. } = self.volume;
+                write_log.record(shared, offset.in_store(self.volume), Change::Written(ciphertext));
+            }
             Err(error) => {
                 self.volume.shared.note_store_error(job.request.op.kind(), error);
                 (job.error, job.uncut) = (Some(error), 0);

@@ -194,6 +194,19 @@ pub fn discard_blocks(device: &File, offset: u64, len: u64) -> nix::Result<()> {
     Errno::result(unsafe { libc::ioctl(device.as_raw_fd(), BLKDISCARD, &[offset, len]) }).map(drop)
 }
 
+/// Makes `target` share a range of `source`'s blocks, at the same offset.
+pub fn clone_range(source: &File, target: &File, range: std::ops::Range<u64>) -> nix::Result<()> {
+    let request = libc::file_clone_range {
+        src_fd: source.as_raw_fd().into(),
+        src_offset: range.start,
+        src_length: range.end - range.start,
+        dest_offset: range.start,
+    };
+    // SAFETY: the request only reads its argument.
+    Errno::result(unsafe { libc::ioctl(target.as_raw_fd(), libc::FICLONERANGE, &request) })
+        .map(drop)
+}
+
 /// A read-only block device can still be opened for writing; only the writes fail.
 pub fn is_write_protected(device: &File) -> bool {
     let mut protected: libc::c_int = 0;

@@ -9,20 +9,21 @@ use nix::sys::stat::{major, minor};
 use super::error::{Error, Result};
 use super::guard::LOCK_DIRECTORY;
 use super::store::open_disk;
-use crate::luks::{self, Header, Source};
+use crate::luks::{self, Header};
 use crate::sys::file::{FileId, lock_shared_within};
 
-const TIMEOUT: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The header with its keyslots, ready to unlock.
 pub fn read(path: &Path) -> Result<Header> {
-    while_locked(&open_disk(path, false, false)?, TIMEOUT, Header::read)?.map_err(Error::at(path))
+    let file = open_disk(path, false, false)?;
+    locked(&file, TIMEOUT, || Header::read(&file))?.map_err(Error::at(path))
 }
 
 /// The description alone.
 pub fn describe(path: &Path) -> Result<Header> {
-    while_locked(&open_disk(path, false, false)?, TIMEOUT, Header::describe)?
-        .map_err(Error::at(path))
+    let file = open_disk(path, false, false)?;
+    locked(&file, TIMEOUT, || Header::describe(&file))?.map_err(Error::at(path))
 }
 
 /// Whether overwriting this could destroy a volume, even one that we cannot open.
@@ -34,11 +35,7 @@ pub fn is_luks(path: &Path) -> bool {
 
 /// Reads under the lock that cryptsetup holds while it writes a header. The lock is dropped at
 /// once, or `luksAddKey` would wait for it.
-pub fn while_locked(
-    file: &File,
-    timeout: Duration,
-    read: fn(&dyn Source) -> Result<Header, luks::Error>,
-) -> Result<Result<Header, luks::Error>> {
+pub fn locked<T>(file: &File, timeout: Duration, read: impl FnOnce() -> T) -> Result<T> {
     let lock = match FileId::of(file)? {
         // There a flock is a lock on all bytes, which our own claim would block, as it does cryptsetup's.
         FileId::File { .. } if is_on_network(file) => None,
@@ -51,7 +48,7 @@ pub fn while_locked(
     if lock.as_ref().is_some_and(|lock| lock_shared_within(lock, timeout).is_none()) {
         return Err(Error::HeaderLocked);
     }
-    let header = read(file);
+    let header = read();
     if let Some(lock) = &lock {
         lock.unlock()?;
     }

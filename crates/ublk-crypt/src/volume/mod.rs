@@ -1,6 +1,7 @@
 //! A volume: its backing store, the locks on it, and where its data lies.
 
 mod claimed;
+mod copy;
 mod counters;
 mod error;
 mod geometry;
@@ -9,8 +10,10 @@ pub mod header;
 mod shared;
 mod store;
 mod unlocked;
+mod write_log;
 
 pub use claimed::{Claimed, Location};
+pub use copy::StoreCopy;
 pub use counters::{Counters, Kind, Progress, Totals};
 pub use error::Error;
 pub use geometry::Geometry;
@@ -18,3 +21,4 @@ pub use guard::{LOCK_DIRECTORY, ReencryptionGuard};
 pub use shared::{MAX_THREADS, Shared, State};
 pub use store::{Access, Store, locate, open_disk};
 pub use unlocked::{Policy, Volume};
+pub use write_log::{Change, WriteLog, WriteLogReader};

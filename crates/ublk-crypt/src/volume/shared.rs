@@ -29,6 +29,8 @@ pub struct State {
     pub monitor_asleep: AtomicBool,
     /// For each kind of request, the store's last errno, until such requests succeed again.
     pub store_errors: [AtomicI32; Kind::ALL.len()],
+    /// A snapshot has read, or is reading, the store up to here.
+    pub copied_up_to: AtomicU64,
     pub threads: [Counters; MAX_THREADS],
 }
 

@@ -10,6 +10,7 @@ use super::error::Result;
 use super::geometry::Geometry;
 use super::shared::Shared;
 use super::store::Store;
+use super::write_log::WriteLog;
 use crate::luks::VolumeKey;
 use crate::secret::Locked;
 use crate::sys::Fd;
@@ -23,6 +24,7 @@ pub struct Volume {
     pub shared: Shared,
     /// An eventfd that wakes the keeper.
     pub monitor: Option<Fd>,
+    pub write_log: WriteLog,
 }
 
 /// Which requests a volume accepts.
@@ -43,7 +45,15 @@ impl Volume {
     ) -> Result<Self> {
         let cipher =
             Locked::new(|| Xts::with_backend(key, geometry.sector_size as usize, engine))??;
-        Ok(Self { store, geometry, policy, cipher, shared, monitor: None })
+        Ok(Self {
+            store,
+            geometry,
+            policy,
+            cipher,
+            shared,
+            monitor: None,
+            write_log: WriteLog::default(),
+        })
     }
 
     /// An idle volume is not watched, so that it uses no CPU.

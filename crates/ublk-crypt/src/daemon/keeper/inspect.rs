@@ -46,7 +46,8 @@ impl AsFd for Watch {
 
 /// `None` if nothing could be learned, and `Some(None)` if there is no valid header.
 fn header_in(file: std::io::Result<File>) -> Option<Option<Header>> {
-    match header::while_locked(&file.ok()?, LOCK_TIMEOUT, Header::describe).ok()? {
+    let file = file.ok()?;
+    match header::locked(&file, LOCK_TIMEOUT, || Header::describe(&file)).ok()? {
         Err(luks::Error::Io(_)) => None,
         found => Some(found.ok()),
     }

@@ -17,7 +17,7 @@ use super::open_volume::OpenVolume;
 use super::servers::{ServerProcess, Servers};
 use super::tasks::Tasks;
 use crate::daemon::channel::Channel;
-use crate::daemon::directory::KEEPER;
+use crate::daemon::directory::{CONTROL_SOCKET, KEEPER};
 use crate::daemon::error::{RemoteError, Result};
 use crate::daemon::lifecycle::{Initial, Origin, Phase};
 use crate::daemon::log::log;
@@ -126,7 +126,7 @@ fn acquire(handoff: &Handoff, origin: Origin) -> Result<Resources> {
     let server = lock.running_server(record)?.map(|process| ServerProcess { process, channel });
     let listener = match predecessor.and_then(|it| it.control.as_ref()) {
         Some(control) => control.duplicate::<UnixListener>()?,
-        None => lock.listen().doing("cannot make the control socket")?,
+        None => lock.directory.listen(CONTROL_SOCKET).doing("cannot make the control socket")?,
     };
     let monitor = match predecessor.and_then(|it| it.monitor.clone()) {
         Some(monitor) => monitor,

@@ -1,10 +1,12 @@
 //! The server's control thread, which passes the keeper's orders to the workers.
 
 use std::fs::File;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
+use std::time::Duration;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::Signal;
@@ -12,8 +14,8 @@ use nix::sys::signalfd::SignalFd;
 
 use super::worker::{Ready, WorkerThread};
 use crate::daemon::channel::Channel;
-use crate::daemon::directory::SERVER;
-use crate::daemon::error::{RemoteError, Result};
+use crate::daemon::directory::{SERVER, SNAPSHOT_SOCKET};
+use crate::daemon::error::{Error, RemoteError, Result};
 use crate::daemon::messages::{Answer, Order, Setup, answer};
 use crate::daemon::sandbox;
 use crate::error::IoContext;
@@ -21,7 +23,7 @@ use crate::frontend::{DeviceConfig, MappedDevice, Reconfigure};
 use crate::luks::VolumeKey;
 use crate::secret::THREAD_STACK;
 use crate::sys::process::{Process, catch_signals};
-use crate::sys::{first_ready, wait_until};
+use crate::sys::{Fd, first_ready, wait_until};
 use crate::volume::{Counters, Volume};
 
 const STOP: Signal = Signal::SIGUSR1;
@@ -86,6 +88,7 @@ fn serve(channel: &Channel, stop: &SignalFd) -> Result<()> {
             starts: Vec::new(),
             orders: Vec::new(),
             wake_ups: &wake_ups,
+            snapshots: None,
         };
         for (index, wake_up) in wake_ups.iter().enumerate() {
             let ((start_sender, start), (order_sender, orders)) =
@@ -116,6 +119,7 @@ struct Control<'a> {
     starts: Vec<Sender<Option<Arc<File>>>>,
     orders: Vec<Sender<Reconfigure>>,
     wake_ups: &'a [EventFd],
+    snapshots: Option<UnixListener>,
 }
 
 impl Control<'_> {
@@ -142,9 +146,30 @@ impl Control<'_> {
 
     /// Returns false if it is time to exit instead.
     fn wait_for(&self, event: Option<BorrowedFd<'_>>) -> Result<bool> {
-        let ready = first_ready(&[Some(self.stop.as_fd()), Some(self.ended.as_fd()), event], None)?;
-        self.readiness.try_iter().try_for_each(|report| report.map(drop))?;
-        Ok(ready == Some(2))
+        let snapshots = self.snapshots.as_ref().map(AsFd::as_fd);
+        loop {
+            let ready = first_ready(
+                &[Some(self.stop.as_fd()), Some(self.ended.as_fd()), event, snapshots],
+                None,
+            )?;
+            self.readiness.try_iter().try_for_each(|report| report.map(drop))?;
+            match (ready, &self.snapshots) {
+                // The command learns of a failure from its connection. The pause is for a shortage.
+                (Some(3), Some(listener)) => self
+                    .begin_snapshot(listener)
+                    .unwrap_or_else(|_| thread::sleep(Duration::from_millis(20))),
+                _ => return Ok(ready == Some(2)),
+            }
+        }
+    }
+
+    fn begin_snapshot(&self, listener: &UnixListener) -> std::io::Result<()> {
+        let channel = Channel::from(OwnedFd::from(listener.accept()?.0));
+        first_ready(&[Some(channel.as_fd())], Some(Duration::from_secs(2)))?
+            .ok_or(std::io::ErrorKind::TimedOut)?;
+        let Volume { write_log, shared, store, .. } = self.volume;
+        let attached = write_log.attach(channel.receive::<Fd>()?, shared);
+        channel.send(&answer(attached.then(|| store.descriptor()).ok_or(Error::SnapshotUnderWay)))
     }
 
     /// Serving goes on, unless a client leaves or says what only a keeper can answer.
@@ -176,6 +201,8 @@ impl Control<'_> {
         let device = self.setup.record.endpoint.open_device()?.map(Arc::new);
         self.starts.drain(..).for_each(|start| drop(start.send(device.clone())));
         self.await_workers()?;
+        // A volume is worth serving without snapshots.
+        self.snapshots = self.setup.directory.listen(SNAPSHOT_SOCKET).ok();
         sandbox::drop_capabilities()?;
         Ok(sandbox::restrict_system_calls().doing("cannot confine the server with seccomp")?)
     }

@@ -1,0 +1,144 @@
+//! A copy of a live volume's store, as it was at the instant when the copy was complete.
+//!
+//! The command does the copying, so nothing that befalls it or its destination reaches the volume.
+//! The server only tells it of writes: see [`WriteLogReader`].
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+use atomic_write_file::AtomicWriteFile;
+
+use super::channel::Channel;
+use super::container::Host;
+use super::directory::SNAPSHOT_SOCKET;
+use super::error::{Error, Reply, Result};
+use super::messages::Answer;
+use super::name::Name;
+use super::registry;
+use super::volume_info::{State, VolumeInfo};
+use crate::error::IoContext;
+use crate::luks::Header;
+use crate::sys::file::path_of;
+use crate::sys::{Fd, retry_for};
+use crate::volume::{StoreCopy, WriteLogReader, header, open_disk};
+
+/// `header_target` is for a copy of a detached header. `progress` is told the bytes done, and in all.
+pub fn snapshot(
+    name: &Name,
+    target: &Path,
+    header_target: Option<&Path>,
+    mut progress: impl FnMut(u64, u64),
+) -> Reply {
+    let volume = registry::get(name)?;
+    let detached = volume.location().header.as_deref().map(Host::view_of);
+    let header_copy = match (header_target, &detached) {
+        (Some(path), _) if std::path::absolute(path)? == std::path::absolute(target)? => {
+            return Err(Error::TargetExists(path.into()));
+        }
+        (Some(path), Some(source)) => Some(copy_detached_header(&volume, source, path)?),
+        (Some(_), None) => return Err(Error::HeaderNotDetached),
+        (None, _) => None,
+    };
+    let file = create(target)?;
+    let (mut log, store) = attach(name)?;
+    let (record, shared) = (&volume.record, volume.shared()?);
+    let size = shared.size();
+    let mut copy = StoreCopy::new(&store, record.access, &file)?;
+
+    let mut done = 0;
+    let mut copy_up_to = |end: u64| {
+        while done < end {
+            let range = copy.next_range(done, end);
+            done = range.end;
+            shared.copied_up_to.fetch_max(done, SeqCst);
+            copy.copy(range)?;
+            if !log.replay(|position, change| copy.apply(position, change))? {
+                return Err(Error::SnapshotBroken(
+                    "the server ended, or the destination kept its clients waiting",
+                ));
+            }
+            progress(done, copy.size());
+        }
+        Ok(())
+    };
+    let store_size = crate::luks::Source::size(&store)?.min(file.metadata()?.len());
+    // cryptsetup may be changing a key.
+    header::locked(&store, header::TIMEOUT, || {
+        copy_up_to(record.geometry.data_offset.min(store_size))
+    })??;
+    copy_up_to(store_size)?;
+    drop(log);
+    if shared.halted.load(Relaxed) || shared.size() != size {
+        return Err(Error::SnapshotBroken("the volume failed or was resized"));
+    }
+    if detached.is_none() {
+        check_header(&volume, &file, target)?;
+    }
+    // Flushed first, so that the header does not appear without its data.
+    file.sync_all().doing("cannot flush the snapshot")?;
+    header_copy
+        .into_iter()
+        .chain([file])
+        .try_for_each(AtomicWriteFile::commit)
+        .doing("cannot put the snapshot in place")?;
+    let left_out = detached.filter(|_| header_target.is_none());
+    Ok(left_out.map(|path| {
+        format!("it opens only with the header {}; --header copies that too", path.display())
+    }))
+}
+
+/// The file has no name until it is committed.
+fn create(path: &Path) -> Result<AtomicWriteFile> {
+    if path.symlink_metadata().is_ok() {
+        return Err(Error::TargetExists(path.into()));
+    }
+    let file = AtomicWriteFile::options().read(true).mode(0o600).open(path);
+    Ok(file.doing(format_args!("cannot create {}", path.display()))?)
+}
+
+fn check_header(volume: &VolumeInfo, copy: &File, path: &Path) -> Result<()> {
+    match Header::read(copy)?.fingerprints.contains(&volume.record.fingerprint) {
+        true => Ok(()),
+        false => Err(Error::WrongHeader { path: path.into(), name: volume.name().clone() }),
+    }
+}
+
+fn copy_detached_header(
+    volume: &VolumeInfo,
+    source: &Path,
+    target: &Path,
+) -> Result<AtomicWriteFile> {
+    let (file, mut copy) = (open_disk(source, false, false)?, create(target)?);
+    let read =
+        || Ok::<_, Error>(io::copy(&mut (&file).take(Header::describe(&file)?.end), &mut copy)?);
+    header::locked(&file, header::TIMEOUT, read)??;
+    check_header(volume, &copy, source)?;
+    Ok(copy)
+}
+
+/// Has the server log its writes, and returns that log and the store.
+fn attach(name: &Name) -> Result<(WriteLogReader, File)> {
+    let connect = || -> Result<Option<_>> {
+        let volume = registry::get(name)?;
+        match (volume.state(), volume.directory.connect(SNAPSHOT_SOCKET)) {
+            (State::Active | State::Unsupervised, Ok(socket)) => Ok(Some(socket)),
+            // One server is making way for another.
+            (State::Active | State::Recovering | State::Opening, _) => Ok(None),
+            (state, _) => Err(Error::CannotSnapshot(state.to_string())),
+        }
+    };
+    let socket = retry_for(Duration::from_secs(10), || connect().transpose());
+    let socket = socket.unwrap_or(Err(Error::CannotSnapshot(
+        "without a server that can take one; try `refresh`".into(),
+    )))?;
+    let (channel, (log, writer)) = (Channel::from(OwnedFd::from(socket)), WriteLogReader::new()?);
+    channel.send(&Fd::new(writer))?;
+    let claim = channel.receive::<Answer<Fd>>().doing("the server did not answer")??;
+    // Holding the claim itself would keep the store from being freed.
+    Ok((log, File::open(path_of(&*claim))?))
+}

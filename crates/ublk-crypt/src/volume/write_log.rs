@@ -1,0 +1,158 @@
+//! What a server tells a snapshot: each write to the part of the store that has been copied already.
+//!
+//! The log is a pipe. A write enters it after the store has it and before its client is told, so
+//! the copy, with any prefix of the log applied, is the store as it could have been at one instant.
+//! Clients pay no extra read, and a copy that falls behind slows them down but cannot stop them.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, fence};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::shared::State;
+use crate::sys::{Fd, hangs_up_within};
+
+/// The most that an ordinary user may ask of a pipe.
+const CAPACITY: usize = 1 << 20;
+const LONGEST_ENTRY: usize = 256 << 10;
+/// A snapshot that keeps a client waiting this long is given up.
+const LONGEST_WAIT_MS: u16 = 2000;
+/// An entry starts with its position, its length and whether it is a discard, in this many bytes.
+const HEADER: usize = 16;
+const DISCARD: u64 = 1 << 63;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change<'a> {
+    Written(&'a [u8]),
+    Discarded(u64),
+}
+
+/// The server's end.
+#[derive(Default)]
+pub struct WriteLog {
+    attached: AtomicBool,
+    pipe: Mutex<Option<Fd>>,
+}
+
+impl WriteLog {
+    /// Returns false if another snapshot is under way.
+    pub fn attach(&self, pipe: Fd, state: &State) -> bool {
+        let mut current = self.pipe.lock().unwrap_or_else(PoisonError::into_inner);
+        if current.as_ref().is_some_and(|pipe| !hangs_up_within(pipe.as_fd(), Duration::ZERO)) {
+            return false;
+        }
+        state.copied_up_to.store(0, SeqCst);
+        *current = Some(pipe);
+        self.attached.store(true, SeqCst);
+        true
+    }
+
+    /// `position` is in the store.
+    #[inline(always)]
+    pub fn record(&self, state: &State, position: u64, change: Change<'_>) {
+        if self.attached.load(Relaxed) {
+            self.append(state, position, change);
+        }
+    }
+
+    #[cold]
+    fn append(&self, state: &State, position: u64, change: Change<'_>) {
+        // Either we see that the copy has got here, or its read sees this write.
+        fence(SeqCst);
+        if position >= state.copied_up_to.load(Relaxed) {
+            return;
+        }
+        let mut current = self.pipe.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(pipe) = &*current else { return };
+        let sent = match change {
+            Change::Discarded(len) => send(pipe, position, len | DISCARD, &[]),
+            Change::Written(data) => (position..)
+                .step_by(LONGEST_ENTRY)
+                .zip(data.chunks(LONGEST_ENTRY))
+                .try_for_each(|(position, part)| send(pipe, position, part.len() as u64, part)),
+        };
+        if sent.is_err() {
+            // Closing it tells the snapshot that it has missed a write.
+            *current = None;
+            self.attached.store(false, Relaxed);
+        }
+    }
+}
+
+fn send(mut pipe: &File, position: u64, len: u64, data: &[u8]) -> io::Result<()> {
+    let header = [position, len].map(u64::to_le_bytes);
+    let mut parts = &mut [IoSlice::new(header.as_flattened()), IoSlice::new(data)][..];
+    while !parts.is_empty() {
+        match pipe.write_vectored(parts) {
+            Ok(count) => IoSlice::advance_slices(&mut parts, count),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                let mut room = [PollFd::new(pipe.as_fd(), PollFlags::POLLOUT)];
+                if poll(&mut room, PollTimeout::from(LONGEST_WAIT_MS)) == Ok(0) {
+                    return Err(ErrorKind::TimedOut.into());
+                }
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
+
+/// The snapshot's end.
+pub struct WriteLogReader {
+    pipe: File,
+    buffer: Vec<u8>,
+    /// The start of an entry whose rest has not arrived.
+    filled: usize,
+}
+
+impl WriteLogReader {
+    /// Also returns the server's end.
+    pub fn new() -> io::Result<(Self, OwnedFd)> {
+        let (pipe, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
+        // A smaller one only makes clients wait more often.
+        let _ = fcntl(&pipe, FcntlArg::F_SETPIPE_SZ(CAPACITY as i32));
+        let buffer = vec![0; CAPACITY + HEADER + LONGEST_ENTRY];
+        Ok((Self { pipe: pipe.into(), buffer, filled: 0 }, writer))
+    }
+
+    /// Passes on every entry that is in the log. Returns false if the server has closed it.
+    pub fn replay(
+        &mut self,
+        mut apply: impl FnMut(u64, Change<'_>) -> io::Result<()>,
+    ) -> io::Result<bool> {
+        if hangs_up_within(self.pipe.as_fd(), Duration::ZERO) {
+            return Ok(false);
+        }
+        // There is room for all that the pipe holds.
+        self.filled += match self.pipe.read(&mut self.buffer[self.filled..]) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => 0,
+            count => count?,
+        };
+        let mut rest = &self.buffer[..self.filled];
+        while let Some((header, after)) = rest.split_first_chunk::<HEADER>() {
+            let [position, len] =
+                [0, 1].map(|field| u64::from_le_bytes(header.as_chunks().0[field]));
+            let is_discard = len & DISCARD != 0;
+            let Some((data, after)) =
+                after.split_at_checked(if is_discard { 0 } else { len as usize })
+            else {
+                break;
+            };
+            apply(
+                position,
+                if is_discard { Change::Discarded(len & !DISCARD) } else { Change::Written(data) },
+            )?;
+            rest = after;
+        }
+        let consumed = self.filled - rest.len();
+        self.buffer.copy_within(consumed..self.filled, 0);
+        self.filled -= consumed;
+        Ok(true)
+    }
+}
