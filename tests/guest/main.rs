@@ -5,6 +5,7 @@
 
 mod containers;
 mod failing_stores;
+mod full_store;
 mod interop;
 mod launcher;
 mod lifecycle;
@@ -44,7 +45,7 @@ fn linux_6_12() {
 
 #[test]
 fn linux_backports() {
-    boot(&["--kernel", "backports"], ON_EVERY_KERNEL);
+    boot(&["--kernel", "backports"], &[ON_EVERY_KERNEL, &["full_store::"]].concat());
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod formats;
 mod hostile_headers;
 mod keys;
 mod layers;
+mod migration;
 mod raw_guest;
 mod recovery;
 mod snapshot;

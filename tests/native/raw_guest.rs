@@ -3,12 +3,11 @@
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use testkit::Lab;
-use vhost::vhost_user::message::{
-    VhostUserHeaderFlag, VhostUserInflight, VhostUserProtocolFeatures,
-};
+use vhost::vhost_user::message::{VhostUserHeaderFlag, VhostUserInflight};
 use vhost::vhost_user::{Frontend, VhostUserFrontend};
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
@@ -18,6 +17,7 @@ pub const WRITABLE: u16 = 2;
 pub const INDIRECT: u16 = 4;
 pub const READ: u32 = 0;
 pub const WRITE: u32 = 1;
+pub const LOG_ALL: u64 = 1 << 26;
 pub const EVENT_IDX: u64 = 1 << 29;
 
 pub const RING_SIZE: u16 = 256;
@@ -43,21 +43,41 @@ pub fn chain(buffers: &[(u64, u32, u16)]) -> Vec<Descriptor> {
     (1..).zip(buffers).map(link).collect()
 }
 
+/// Our addresses are made up: the server only ever subtracts them.
+const BASE: u64 = 1 << 40;
+
+pub fn ring_addresses(ring: usize, logged: bool) -> VringConfigData {
+    let start = ring as u64 * RING_SPACE;
+    VringConfigData {
+        queue_max_size: RING_SIZE,
+        queue_size: RING_SIZE,
+        desc_table_addr: BASE + start,
+        avail_ring_addr: BASE + start + 4096,
+        used_ring_addr: BASE + start + 8192,
+        flags: logged.into(),
+        log_addr: logged.then_some(start + 8192),
+    }
+}
+
 pub struct RawGuest {
     pub frontend: Frontend,
     pub memory: File,
     /// Each ring's kick and call.
     pub eventfds: Vec<(EventFd, EventFd)>,
     pub inflight: (VhostUserInflight, File),
-    features: u64,
+    pub features: u64,
 }
 
 impl RawGuest {
     /// Takes every feature but those in `declined`.
     pub fn connect(lab: &Lab, rings: usize, declined: u64) -> Self {
+        Self::connect_to(&lab.path("socket"), rings, declined)
+    }
+
+    pub fn connect_to(socket: &Path, rings: usize, declined: u64) -> Self {
         let memory = File::from(memfd_create(c"guest", MFdFlags::MFD_CLOEXEC).unwrap());
         memory.set_len(END).unwrap();
-        let (mut frontend, features) = Self::negotiate(lab, declined);
+        let (mut frontend, features) = Self::negotiate(socket, declined);
         let inflight = frontend
             .get_inflight_fd(&VhostUserInflight::new(0, 0, rings as u16, RING_SIZE))
             .unwrap();
@@ -70,45 +90,42 @@ impl RawGuest {
     }
 
     pub fn reconnect(&mut self, lab: &Lab) {
-        self.frontend = Self::negotiate(lab, !self.features).0;
+        self.frontend = Self::negotiate(&lab.path("socket"), !self.features).0;
         self.start();
     }
 
-    fn negotiate(lab: &Lab, declined: u64) -> (Frontend, u64) {
-        let mut frontend = Frontend::connect(lab.path("socket"), 256).unwrap();
+    fn negotiate(socket: &Path, declined: u64) -> (Frontend, u64) {
+        let mut frontend = Frontend::connect(socket, 256).unwrap();
         let features = frontend.get_features().unwrap() & !declined;
         frontend.set_features(features).unwrap();
-        let protocol = frontend.get_protocol_features().unwrap()
-            - VhostUserProtocolFeatures::CONFIGURE_MEM_SLOTS;
+        let protocol = frontend.get_protocol_features().unwrap();
         frontend.set_protocol_features(protocol).unwrap();
         frontend.set_hdr_flags(VhostUserHeaderFlag::NEED_REPLY);
         (frontend, features)
     }
 
-    fn start(&mut self) {
-        // Our addresses are made up: the server only ever subtracts them.
-        const BASE: u64 = 1 << 40;
-        let region = |start| VhostUserMemoryRegionInfo {
+    fn region(&self, start: u64) -> VhostUserMemoryRegionInfo {
+        VhostUserMemoryRegionInfo {
             guest_phys_addr: start,
             memory_size: SEAM,
             userspace_addr: BASE + start,
             mmap_offset: start,
             mmap_handle: self.memory.as_raw_fd(),
-        };
+        }
+    }
+
+    pub fn without_upper_region(&mut self, work: impl FnOnce(&Self)) {
+        self.frontend.remove_mem_region(&self.region(SEAM)).unwrap();
+        work(self);
+        self.frontend.add_mem_region(&self.region(SEAM)).unwrap();
+    }
+
+    fn start(&mut self) {
         self.frontend.set_inflight_fd(&self.inflight.0, self.inflight.1.as_raw_fd()).unwrap();
-        self.frontend.set_mem_table(&[region(0), region(SEAM)]).unwrap();
+        self.frontend.set_mem_table(&[self.region(0), self.region(SEAM)]).unwrap();
         for (ring, (kick, call)) in self.eventfds.iter().enumerate() {
-            let start = BASE + ring as u64 * RING_SPACE;
-            let layout = VringConfigData {
-                queue_max_size: RING_SIZE,
-                queue_size: RING_SIZE,
-                desc_table_addr: start,
-                avail_ring_addr: start + 4096,
-                used_ring_addr: start + 8192,
-                ..Default::default()
-            };
             self.frontend.set_vring_num(ring, RING_SIZE).unwrap();
-            self.frontend.set_vring_addr(ring, &layout).unwrap();
+            self.frontend.set_vring_addr(ring, &ring_addresses(ring, false)).unwrap();
             self.frontend.set_vring_call(ring, call).unwrap();
             self.frontend.set_vring_kick(ring, kick).unwrap();
             self.frontend.set_vring_enable(ring, true).unwrap();

@@ -42,6 +42,9 @@ pub struct OpenArgs {
     /// Serve a virtual machine on this socket, in place of making a block device
     #[arg(long, value_name = "SOCKET", help_heading = "Virtual machines")]
     pub vhost_user: Option<PathBuf>,
+    /// Be the destination of a live migration: open beside its source, and write only after it
+    #[arg(long, requires = "vhost_user", help_heading = "Virtual machines")]
+    pub incoming: bool,
     /// The socket's owner, by name or number
     #[arg(long, value_name = "USER", value_parser = user, requires = "vhost_user", help_heading = "Virtual machines")]
     pub socket_owner: Option<u32>,
@@ -126,6 +129,7 @@ pub fn serve(
         logical_block_size: arguments.logical_block_size,
         tuning: arguments.tuning.into(),
         frontend,
+        incoming: arguments.incoming,
         foreground: arguments.foreground,
     };
     let path = open(plan, |header| volume_key(header, &header_path))?;

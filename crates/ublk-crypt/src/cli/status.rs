@@ -99,6 +99,8 @@ fn describe(volume: &VolumeInfo) -> Value {
         "queue_depth": tuning.depth,
         "cpus": record.tuning.cpus.as_ref().map(ToString::to_string),
         "poll": record.tuning.poll_micros,
+        "client_pid": volume.clients().next(),
+        "waiting_pids": volume.clients().skip(1).collect::<Vec<_>>(),
         "recovery": record.endpoint.has_recovery(),
         "deferred_close": record.deferred_close,
         "restarts": volume.shared().ok().map(|shared| shared.restarts.load(Relaxed)),

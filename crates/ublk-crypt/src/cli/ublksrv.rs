@@ -90,6 +90,7 @@ impl AddArgs {
                 max_request: self.max_request.map(|bytes| bytes & !4095),
                 recovery: self.recovery.as_deref() != Some("0"),
             },
+            incoming: false,
             foreground: false,
         };
         let unlock = UnlockArgs {

@@ -31,6 +31,8 @@ pub struct Plan {
     pub logical_block_size: Option<u32>,
     pub tuning: Tuning,
     pub frontend: Frontend,
+    /// The destination of a live migration, which opens beside its source.
+    pub incoming: bool,
     /// This process becomes the keeper.
     pub foreground: bool,
 }
@@ -62,6 +64,17 @@ pub fn open<E: From<Error>>(
 }
 
 impl Plan {
+    fn claim_store(&self, read_only: bool) -> Result<Store> {
+        let device = &self.location.device;
+        Ok(match self.incoming {
+            // A source that has only just opened has yet to make room.
+            true => {
+                retry_until_ok(Duration::from_secs(1), || Store::claim_incoming(device, read_only))
+            }
+            false => Store::claim(device, read_only),
+        }?)
+    }
+
     fn as_seen_by(&self, host: &Host) -> Result<Self> {
         if !host.is_within_reach() {
             return Err(Error::TiedToContainer("let it leave the container (--privileged)"));
@@ -120,7 +133,7 @@ fn open_here<E: From<Error>>(
 
 /// All that can be refused before a passphrase is typed.
 fn claim(plan: &Plan) -> Result<Claimed> {
-    let store = Store::claim(&plan.location.device, plan.policy.read_only)?;
+    let store = plan.claim_store(plan.policy.read_only)?;
     let claimed = Claimed::of(store, &plan.location)?;
     if plan.logical_block_size.is_some_and(|block| !claimed.size.is_multiple_of(block.into())) {
         return Err(Error::PartialBlock);
@@ -189,6 +202,7 @@ fn create(plan: &Plan, claimed: Claimed, key: &VolumeKey) -> Result<Handoff> {
         endpoint,
         phase: Phase::Opening,
         trouble: None,
+        clients: Vec::new(),
         deferred_close: false,
         recovering: false,
         keeper_pid: None,
@@ -247,9 +261,7 @@ fn reopen(plan: &Plan, unlocked: &[u8]) -> Result<Handoff> {
             server.pid
         ))?,
         // The kernel can close a server's files a moment after it has ended.
-        None => retry_until_ok(Duration::from_secs(1), || {
-            Store::claim(&plan.location.device, read_only)
-        })?,
+        None => retry_until_ok(Duration::from_secs(1), || plan.claim_store(read_only))?,
     };
     let claimed = Claimed::of(store, &plan.location)?;
     if claimed.geometry != record.geometry || claimed.size < record.properties.size {

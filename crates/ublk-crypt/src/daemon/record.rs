@@ -34,6 +34,9 @@ pub struct Record {
     pub phase: Phase,
     /// What went wrong, if anything has.
     pub trouble: Option<String>,
+    /// The process that is connected, and then those that wait to be.
+    #[serde(default)]
+    pub clients: Vec<i32>,
     #[serde(default)]
     pub deferred_close: bool,
     /// Only the first release wrote these three. The shared state and the locks have them now.

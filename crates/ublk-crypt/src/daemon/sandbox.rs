@@ -21,6 +21,11 @@ const SYSTEM_CALLS: &[libc::c_long] = &[
     libc::SYS_pwrite64,
     libc::SYS_fdatasync,
     libc::SYS_fallocate,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_fadvise64,
+    // libc has no name for it there.
+    #[cfg(target_arch = "aarch64")]
+    223,
     libc::SYS_read,
     libc::SYS_write,
     libc::SYS_writev,
@@ -117,7 +122,9 @@ pub(super) fn restrict_system_calls() -> io::Result<()> {
             rules.insert(call, only_if(2, SeccompCmpOp::MaskedEq(libc::PROT_EXEC as u64), 0)?);
         }
         rules.insert(libc::SYS_ioctl, only_if(1, SeccompCmpOp::Eq, BLKDISCARD as _)?);
-        rules.insert(libc::SYS_fcntl, only_if(1, SeccompCmpOp::Eq, libc::F_GETFD as u64)?);
+        let commands = [libc::F_GETFD, libc::F_OFD_GETLK, libc::F_OFD_SETLK];
+        let commands = commands.iter().map(|&command| only_if(1, SeccompCmpOp::Eq, command as u64));
+        rules.insert(libc::SYS_fcntl, commands.collect::<Result<Vec<_>, _>>()?.concat());
         rules.insert(libc::SYS_sched_setscheduler, only_if(0, SeccompCmpOp::Eq, 0)?);
         rules.insert(libc::SYS_tgkill, only_if(0, SeccompCmpOp::Eq, std::process::id().into())?);
         let refuse = SeccompAction::Errno(libc::EPERM as u32);

@@ -82,6 +82,13 @@ impl VolumeInfo {
         let mut reasons = vec![of_state.to_owned()];
         reasons.extend(self.record.trouble.clone());
         if let Ok(shared) = self.shared() {
+            if self.server_alive && shared.waiting_for_space.load(Relaxed) != 0 {
+                reasons.push("the backing store is full, and writes wait for space".into());
+            }
+            if self.server_alive && shared.awaiting_write_turn.load(Relaxed) {
+                reasons
+                    .push("I/O waits, because another volume is writing to the same store".into());
+            }
             reasons.extend(Kind::ALL.iter().filter_map(|&kind| shared.describe_store_error(kind)));
             if shared.flush_failed.load(Relaxed) {
                 reasons.push(
@@ -117,6 +124,13 @@ impl VolumeInfo {
     /// The N of /dev/ublkbN.
     pub fn device_number(&self) -> Option<u32> {
         self.record.endpoint.device_number()
+    }
+
+    /// The process that is connected, and then those that wait to be.
+    pub fn clients(&self) -> impl Iterator<Item = i32> {
+        // One that gives up waiting is not noticed until its turn comes.
+        let is_there = |pid: &i32| *pid == 0 || Process::open(*pid as u32).is_ok();
+        self.record.clients.iter().copied().filter(|_| self.keeper_alive).filter(is_there)
     }
 
     pub fn shared(&self) -> Result<Shared> {

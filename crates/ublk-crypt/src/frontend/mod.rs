@@ -14,4 +14,4 @@ pub use error::Error;
 pub use interface::{Frontend, Placement, Presence, Server, Takeover, Usage, Worker, WrittenBack};
 pub use properties::Properties;
 pub use tuning::Tuning;
-pub use vhost_user::{Clients, DeviceConfig, MappedDevice, Reconfigure};
+pub use vhost_user::{Activity, Clients, DeviceConfig, MappedDevice, Reconfigure};

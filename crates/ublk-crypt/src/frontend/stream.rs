@@ -26,6 +26,7 @@ impl<'a> Pipeline<'a> {
         let layout = Layout::PerTag { size: chunk, registered: false };
         let mut queue = Queue::new(volume, Config { index: 0, depth, layout, access })?;
         queue.enable(None)?;
+        queue.hold_fence(true)?;
         Ok(Self { queue, chunk, chunks: vec![None; depth.into()] })
     }
 

@@ -22,7 +22,7 @@ mod submit;
 pub use backlog::{LONG, Transfers};
 pub use buffers::Layout;
 pub use error::Error;
-pub use request::{Op, Outcome, Request, SECTOR, Tag};
+pub use request::{Op, Outcome, Request, SECTOR, Tag, is_out_of_space};
 pub use ring::FRONTEND_FILE;
 pub use scatter::{Cursor, Span};
 pub use state::{Config, Queue};

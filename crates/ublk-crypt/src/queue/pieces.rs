@@ -9,7 +9,7 @@ use nix::sys::uio::{pread, pwrite};
 
 use super::backlog::LONG;
 use super::buffers::Layout;
-use super::request::{DataOffset, Op, Outcome, Tag};
+use super::request::{DataOffset, Op, Outcome, Tag, is_out_of_space};
 use super::ring::STORE_FILE;
 use super::state::{PIECE, Piece, Queue};
 use crate::volume::{Access, Change, Volume};
@@ -161,7 +161,7 @@ impl Queue<'_> {
             (None, true, _) => self.start_flush(tag),
             (Some(error), ..) => {
                 // A synchronous write includes a flush, which may be what failed.
-                if durable && self.config.access == Access::Direct {
+                if durable && self.config.access == Access::Direct && !is_out_of_space(error) {
                     self.volume.shared.flush_failed.store(true, Relaxed);
                 }
                 self.finish(tag, Err(error));

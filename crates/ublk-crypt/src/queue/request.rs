@@ -14,6 +14,11 @@ pub type Tag = u16;
 
 pub type Outcome = Result<(), Errno>;
 
+/// Nothing that the store had has been lost, and the same write can succeed later.
+pub fn is_out_of_space(error: Errno) -> bool {
+    matches!(error, Errno::ENOSPC | Errno::EDQUOT)
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Op {
     #[default]

@@ -18,7 +18,7 @@ const ENTER_GETEVENTS: u32 = 1;
 const ENTER_NO_IOWAIT: u32 = 1 << 7;
 const REGISTER_FILES_UPDATE: u8 = 6;
 
-const OPERATIONS: [u8; 9] = [
+const OPERATIONS: [u8; 10] = [
     opcode::Read::CODE,
     opcode::Write::CODE,
     opcode::ReadFixed::CODE,
@@ -28,6 +28,7 @@ const OPERATIONS: [u8; 9] = [
     opcode::UringCmd16::CODE,
     opcode::PollAdd::CODE,
     opcode::PollRemove::CODE,
+    opcode::Timeout::CODE,
 ];
 
 pub(super) struct Ring {

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use io_uring::{cqueue, opcode, squeue, types};
@@ -60,13 +61,32 @@ impl<'a> Queue<'a> {
         })
     }
 
-    /// Only once the store's fence has been passed. `frontend` becomes [`FRONTEND_FILE`](crate::queue::FRONTEND_FILE).
+    /// `frontend` becomes [`FRONTEND_FILE`](crate::queue::FRONTEND_FILE).
     pub fn enable(&mut self, frontend: Option<BorrowedFd<'_>>) -> std::io::Result<()> {
-        self.volume.store.hold_fence(&self.store)?;
         // The kernel closes a dead server's registered files late, which would delay the fence.
         let store = if self.config.access == Access::Inline { -1 } else { self.store.as_raw_fd() };
         let files = [store, frontend.map_or(-1, |file| file.as_raw_fd())];
         self.ring.enable(&files).doing("cannot enable io_uring")
+    }
+
+    /// A queue must hold the fence while it has requests. Only once the fence has been passed.
+    pub fn hold_fence(&self, hold: bool) -> std::io::Result<()> {
+        self.volume.store.hold_fence(&self.store, hold)
+    }
+
+    /// Says, for `status`, whether this queue's front end is holding writes until there is space.
+    pub fn set_waiting_for_space(&self, waiting: bool) {
+        let (workers, bit) = (&self.volume.shared.waiting_for_space, 1 << self.config.index);
+        match waiting {
+            true => workers.fetch_or(bit, Relaxed),
+            false => workers.fetch_and(!bit, Relaxed),
+        };
+    }
+
+    /// Asks for one event, after `delay`.
+    pub fn wake_after(&mut self, token: u32, delay: &'static types::Timespec) {
+        // SAFETY: the entry points only to a static.
+        unsafe { self.push(token, opcode::Timeout::new(delay).build()) };
     }
 
     /// Dropping the queue will leave its ring open until the process exits.

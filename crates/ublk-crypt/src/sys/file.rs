@@ -100,6 +100,21 @@ impl ByteLock {
         granted(fcntl(file, FcntlArg::F_OFD_SETLK(&self.describe(kind))))
     }
 
+    pub fn release(self, file: &File) -> io::Result<()> {
+        Ok(fcntl(file, FcntlArg::F_OFD_SETLK(&self.describe(libc::F_UNLCK))).map(drop)?)
+    }
+
+    fn conflict(self, file: &File) -> io::Result<Option<libc::flock>> {
+        let mut lock = self.describe(libc::F_WRLCK);
+        fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock))?;
+        Ok((lock.l_type != libc::F_UNLCK as libc::c_short).then_some(lock))
+    }
+
+    /// Where another's lock on these bytes starts.
+    pub fn start_of_conflict(self, file: &File) -> io::Result<Option<i64>> {
+        Ok(self.conflict(file)?.map(|lock| lock.l_start))
+    }
+
     /// Takes the lock for this process and not for the description, so that others can learn from
     /// the kernel who holds it. Closing any descriptor of the file lets go of it.
     pub fn try_take_as_process(self, file: &File) -> io::Result<bool> {
@@ -107,9 +122,7 @@ impl ByteLock {
     }
 
     pub fn holder(self, file: &File) -> io::Result<Option<LockHolder>> {
-        let mut lock = self.describe(libc::F_WRLCK);
-        fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock))?;
-        Ok((lock.l_type != libc::F_UNLCK as libc::c_short).then_some(match lock.l_pid {
+        Ok(self.conflict(file)?.map(|lock| match lock.l_pid {
             ..0 => LockHolder::Description,
             0 => LockHolder::OutOfSight,
             pid => LockHolder::Process(pid as u32),

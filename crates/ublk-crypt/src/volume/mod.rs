@@ -7,6 +7,7 @@ mod error;
 mod geometry;
 mod guard;
 pub mod header;
+mod locks;
 mod shared;
 mod store;
 mod unlocked;

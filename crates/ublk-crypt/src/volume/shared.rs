@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use memmap2::{MmapMut, MmapRaw};
 use nix::errno::Errno;
@@ -31,6 +31,10 @@ pub struct State {
     pub store_errors: [AtomicI32; Kind::ALL.len()],
     /// A snapshot has read, or is reading, the store up to here.
     pub copied_up_to: AtomicU64,
+    /// A bit for each worker whose writes are waiting for space in the store.
+    pub waiting_for_space: AtomicU32,
+    /// A client's requests are waiting for another volume on the same store to stop writing.
+    pub awaiting_write_turn: AtomicBool,
     pub threads: [Counters; MAX_THREADS],
 }
 

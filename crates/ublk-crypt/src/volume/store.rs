@@ -5,23 +5,18 @@ use std::io;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::fcntl::{FcntlArg, OFlag, PosixFadviseAdvice, fcntl, posix_fadvise};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use nix::sys::statvfs::{FsFlags, fstatvfs};
 use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Result};
+use super::locks::{self, ASKING, CLAIM, FENCE, PRESENCE, TURN};
 use crate::error::IoContext;
 use crate::luks::Source;
-use crate::sys::file::{self, ByteLock, FileId};
+use crate::sys::file::{self, FileId};
 use crate::sys::process::Process;
 use crate::sys::{Fd, wait_until};
-
-/// Held by every description that a ring writes to. The kernel keeps those open until the last
-/// write has landed, which can be well after their process is gone.
-const FENCE: ByteLock = ByteLock { start: 0, len: 1 };
-/// Held for as long as the volume is open. QEMU's image locks fall in this range too.
-const CLAIM: ByteLock = ByteLock { start: 1, len: 0 };
 
 /// How queues reach the store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -103,15 +98,26 @@ fn in_use(path: &Path, how: &str) -> Error {
 impl Store {
     /// As with cryptsetup, a write-protected device is claimed read-only whatever was asked.
     pub fn claim(path: &Path, read_only: bool) -> Result<Self> {
+        Self::take(path, read_only, false)
+    }
+
+    /// For a migration's destination, which may open beside its source.
+    pub fn claim_incoming(path: &Path, read_only: bool) -> Result<Self> {
+        Self::take(path, read_only, true)
+    }
+
+    fn take(path: &Path, read_only: bool, incoming: bool) -> Result<Self> {
         let probe = open_disk(path, false, false)?;
         let on_read_only_mount = probe.metadata()?.is_file()
             && fstatvfs(&probe).doing(path.display())?.flags().contains(FsFlags::ST_RDONLY);
         let read_only = read_only || on_read_only_mount || file::is_write_protected(&probe);
         let claim = open_disk(path, !read_only, true)?;
-        if !CLAIM
-            .try_take(&claim, !read_only)
-            .doing(format_args!("cannot lock {}", path.display()))?
-        {
+        let lock = || match (incoming && !read_only, locks::has_migratable_volume(&claim)?) {
+            (true, true) => PRESENCE.try_take(&claim, false),
+            (false, true) => Ok(false),
+            (_, false) => CLAIM.try_take(&claim, !read_only),
+        };
+        if !lock().doing(format_args!("cannot lock {}", path.display()))? {
             return Err(in_use(path, "is open in ublk-crypt, QEMU or another program"));
         }
         // cryptsetup reaches a file through a loop device, and takes no lock on it.
@@ -182,17 +188,54 @@ impl Store {
         Ok(own)
     }
 
-    /// Keeps a successor at the fence until a queue's description is closed.
-    pub fn hold_fence(&self, description: &File) -> io::Result<()> {
+    /// Keeps a successor at the fence until a queue lets go, or its description is closed.
+    pub fn hold_fence(&self, description: &File, hold: bool) -> io::Result<()> {
+        if !hold {
+            return FENCE.release(description);
+        }
         match self.read_only || FENCE.try_take(description, false)? {
             true => Ok(()),
             false => Err(io::ErrorKind::ResourceBusy.into()),
         }
     }
 
-    /// Waits until no earlier queue can still write, for as long as the store takes.
+    /// Waits until no earlier queue of this volume can still write, for as long as the store takes.
     pub fn fence(&self) -> io::Result<()> {
-        wait_until(|| FENCE.is_held_by_another(&self.claim).map(|held| !held))
+        // Another volume gets the turn only after ours have ended, and then the fence is its own.
+        wait_until(|| {
+            Ok(self.is_fence_clear()? || !self.read_only && TURN.is_held_by_another(&self.claim)?)
+        })
+    }
+
+    pub fn is_fence_clear(&self) -> io::Result<bool> {
+        Ok(!FENCE.is_held_by_another(&self.claim)?)
+    }
+
+    pub fn try_take_write_turn(&self) -> io::Result<bool> {
+        Ok(self.read_only || TURN.try_take(&self.claim, true)?)
+    }
+
+    /// From the first time on, a migration's destination can open the store.
+    pub fn give_up_write_turn(&self) -> io::Result<()> {
+        PRESENCE.try_take(&self.claim, false)?;
+        ASKING.release(&self.claim).and_then(|()| TURN.release(&self.claim))
+    }
+
+    pub fn ask_for_write_turn(&self, asking: bool) -> io::Result<()> {
+        match asking {
+            _ if self.read_only => Ok(()),
+            true => ASKING.try_take(&self.claim, false).map(drop),
+            false => ASKING.release(&self.claim),
+        }
+    }
+
+    pub fn is_write_turn_wanted(&self) -> io::Result<bool> {
+        ASKING.is_held_by_another(&self.claim)
+    }
+
+    /// Another host may have written to the store.
+    pub fn drop_cache(&self) -> io::Result<()> {
+        Ok(posix_fadvise(self.file(), 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?)
     }
 
     /// Flushes a store that is no longer claimed, if `path` still leads to it.
@@ -235,7 +278,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         let store = Store::claim(file.path(), false).unwrap();
         let writer = store.open_for_queue(Access::Buffered).unwrap();
-        store.hold_fence(&writer).unwrap();
+        store.hold_fence(&writer, true).unwrap();
         std::thread::scope(|scope| {
             let fence = scope.spawn(|| store.fence());
             std::thread::sleep(std::time::Duration::from_millis(100));

@@ -9,7 +9,7 @@ use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -43,14 +43,26 @@ pub struct WriteLog {
 impl WriteLog {
     /// Returns false if another snapshot is under way.
     pub fn attach(&self, pipe: Fd, state: &State) -> bool {
-        let mut current = self.pipe.lock().unwrap_or_else(PoisonError::into_inner);
-        if current.as_ref().is_some_and(|pipe| !hangs_up_within(pipe.as_fd(), Duration::ZERO)) {
+        if self.is_in_use() {
             return false;
         }
         state.copied_up_to.store(0, SeqCst);
-        *current = Some(pipe);
+        *self.pipe() = Some(pipe);
         self.attached.store(true, SeqCst);
         true
+    }
+
+    fn pipe(&self) -> MutexGuard<'_, Option<Fd>> {
+        self.pipe.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        self.pipe().as_ref().is_some_and(|pipe| !hangs_up_within(pipe.as_fd(), Duration::ZERO))
+    }
+
+    /// Fails any snapshot that is under way.
+    pub fn detach(&self) {
+        *self.pipe() = None;
     }
 
     /// `position` is in the store.
@@ -68,7 +80,7 @@ impl WriteLog {
         if position >= state.copied_up_to.load(Relaxed) {
             return;
         }
-        let mut current = self.pipe.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut current = self.pipe();
         let Some(pipe) = &*current else { return };
         let sent = match change {
             Change::Discarded(len) => send(pipe, position, len | DISCARD, &[]),

@@ -56,6 +56,7 @@ enum Source {
     Control,
     Monitor,
     Client,
+    NewClient,
 }
 
 pub struct Keeper {
@@ -330,16 +331,21 @@ impl Keeper {
                 (self.written_back, self.had_errors) = (None, None);
             }
             self.catch_up_with_client();
-            if self.wait().is_err() {
+            if self.events.is_empty() && self.wait().is_err() {
                 std::thread::sleep(SHORTAGE_PAUSE);
             }
         }
     }
 
     fn catch_up_with_client(&mut self) {
-        self.held.servers.configure(&mut self.clients);
         if self.key.is_none() && self.held.servers.is_empty() {
             self.clients.configure_without_server();
+        }
+        self.held.servers.configure(&mut self.clients);
+        let pids = self.clients.pids();
+        if pids != self.held.volume.record.clients {
+            self.held.volume.record.clients = pids;
+            self.save();
         }
         self.clients.take_log().iter().for_each(|line| self.held.volume.log(line));
     }
@@ -379,8 +385,12 @@ impl Keeper {
             (Source::Control, control.listener.as_fd()),
             (Source::Monitor, monitor.as_fd()),
         ]);
+        let clients =
+            [(Source::Client, self.clients.source()), (Source::NewClient, self.clients.listener())];
         sources.extend(
-            self.clients.source().filter(|_| !self.judging_use).map(|fd| (Source::Client, fd)),
+            clients
+                .into_iter()
+                .filter_map(|(it, fd)| Some((it, fd.filter(|_| !self.judging_use)?))),
         );
         let deadlines = self.timers.values().copied().chain(self.next_sample);
         let due = deadlines.chain(starved.then_some(now + SHORTAGE_PAUSE)).min();
@@ -420,9 +430,10 @@ impl Keeper {
                 None
             }
             Source::Client => {
-                self.clients.attend(volume.record.properties, &volume.record.tuning)?;
+                self.clients.attend(volume.record.properties, &volume.record.tuning);
                 None
             }
+            Source::NewClient => self.clients.accept().map(|()| None)?,
         };
         self.events.extend(event);
         Ok(())

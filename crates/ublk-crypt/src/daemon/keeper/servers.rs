@@ -261,7 +261,7 @@ impl Current {
         let status = self.server.process.reap();
         let clean = status
             .map_or(self.stopping_since.is_some(), |it| matches!(it, WaitStatus::Exited(_, 0)));
-        clients.server_exited(clean);
+        clients.server_exited(clean && volume.shared.waiting_for_space.load(Relaxed) == 0);
         if !clean {
             volume.shared.restarts.fetch_add(1, Relaxed);
             volume.log(format_args!("the server {}", describe(status)));

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::Duration;
@@ -13,13 +14,14 @@ use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
 
 use super::worker::{Ready, WorkerThread};
+use super::write_turn::WriteTurn;
 use crate::daemon::channel::Channel;
 use crate::daemon::directory::{SERVER, SNAPSHOT_SOCKET};
 use crate::daemon::error::{Error, RemoteError, Result};
 use crate::daemon::messages::{Answer, Order, Setup, answer};
 use crate::daemon::sandbox;
 use crate::error::IoContext;
-use crate::frontend::{DeviceConfig, MappedDevice, Reconfigure};
+use crate::frontend::{Activity, DeviceConfig, MappedDevice, Reconfigure};
 use crate::luks::VolumeKey;
 use crate::secret::THREAD_STACK;
 use crate::sys::process::{Process, catch_signals};
@@ -89,6 +91,9 @@ fn serve(channel: &Channel, stop: &SignalFd) -> Result<()> {
             orders: Vec::new(),
             wake_ups: &wake_ups,
             snapshots: None,
+            device: Arc::default(),
+            held_back: None,
+            turn: WriteTurn::new(volume, record.access),
         };
         for (index, wake_up) in wake_ups.iter().enumerate() {
             let ((start_sender, start), (order_sender, orders)) =
@@ -120,6 +125,10 @@ struct Control<'a> {
     orders: Vec<Sender<Reconfigure>>,
     wake_ups: &'a [EventFd],
     snapshots: Option<UnixListener>,
+    device: Arc<MappedDevice>,
+    /// What the client wants served, once it is this volume's turn to write.
+    held_back: Option<DeviceConfig>,
+    turn: WriteTurn<'a>,
 }
 
 impl Control<'_> {
@@ -130,13 +139,12 @@ impl Control<'_> {
         }
         sandbox::protect_from_oom_killer();
         self.channel.send(&Answer::Ok(threads))?;
-        let mut device = Arc::<MappedDevice>::default();
         while self.wait_for(Some(self.channel.as_fd()))? {
             let outcome = match self.channel.receive() {
                 Ok(Order::Fence) => Ok(self.fence()?),
                 Ok(Order::Start) => Ok(self.start()?),
-                Ok(Order::Configure(config)) => self.configure(&mut device, config),
-                Err(_) => return self.outlive_keeper(&device),
+                Ok(Order::Configure(config)) => self.configure(config),
+                Err(_) => return self.outlive_keeper(),
             };
             // If the keeper has just died, the next receive finds out.
             let _ = self.channel.send(&answer(outcome));
@@ -145,39 +153,45 @@ impl Control<'_> {
     }
 
     /// Returns false if it is time to exit instead.
-    fn wait_for(&self, event: Option<BorrowedFd<'_>>) -> Result<bool> {
-        let snapshots = self.snapshots.as_ref().map(AsFd::as_fd);
+    fn wait_for(&mut self, event: Option<BorrowedFd<'_>>) -> Result<bool> {
         loop {
-            let ready = first_ready(
-                &[Some(self.stop.as_fd()), Some(self.ended.as_fd()), event, snapshots],
-                None,
-            )?;
+            let snapshots = self.snapshots.as_ref().map(AsFd::as_fd);
+            let sources = [Some(self.stop.as_fd()), Some(self.ended.as_fd()), event, snapshots];
+            let ready = first_ready(&sources, self.turn.poll_interval())?;
             self.readiness.try_iter().try_for_each(|report| report.map(drop))?;
-            match (ready, &self.snapshots) {
+            match ready {
+                None if self.turn.poll()? => {
+                    self.held_back.take().map_or(Ok(()), |it| self.apply(it))?
+                }
+                None => {}
                 // The command learns of a failure from its connection. The pause is for a shortage.
-                (Some(3), Some(listener)) => self
-                    .begin_snapshot(listener)
+                Some(3) => self
+                    .begin_snapshot()
                     .unwrap_or_else(|_| thread::sleep(Duration::from_millis(20))),
-                _ => return Ok(ready == Some(2)),
+                Some(source) => return Ok(source == 2),
             }
         }
     }
 
-    fn begin_snapshot(&self, listener: &UnixListener) -> std::io::Result<()> {
+    fn begin_snapshot(&mut self) -> std::io::Result<()> {
+        let Some(listener) = &self.snapshots else { return Ok(()) };
         let channel = Channel::from(OwnedFd::from(listener.accept()?.0));
         first_ready(&[Some(channel.as_fd())], Some(Duration::from_secs(2)))?
             .ok_or(std::io::ErrorKind::TimedOut)?;
-        let Volume { write_log, shared, store, .. } = self.volume;
-        let attached = write_log.attach(channel.receive::<Fd>()?, shared);
-        channel.send(&answer(attached.then(|| store.descriptor()).ok_or(Error::SnapshotUnderWay)))
+        let (Volume { write_log, shared, store, .. }, pipe) =
+            (self.volume, channel.receive::<Fd>()?);
+        channel.send(&answer(match self.turn.try_hold()? {
+            false => Err(Error::CannotSnapshot("not the one that writes to its store".into())),
+            true if write_log.attach(pipe, shared) => Ok(store.descriptor()),
+            true => Err(Error::SnapshotUnderWay),
+        }))
     }
 
     /// Serving goes on, unless a client leaves or says what only a keeper can answer.
-    fn outlive_keeper(&self, device: &MappedDevice) -> Result<()> {
-        let started = self.starts.is_empty();
-        let connection = device.config.connection.as_ref().map(|socket| socket.as_fd());
+    fn outlive_keeper(&mut self) -> Result<()> {
+        let (started, connection) = (self.starts.is_empty(), self.device.config.connection.clone());
         if connection.is_some() || started && self.setup.record.endpoint.clients_outlive_keeper() {
-            self.wait_for(connection)?;
+            self.wait_for(connection.as_deref().map(AsFd::as_fd))?;
         }
         Ok(())
     }
@@ -193,6 +207,8 @@ impl Control<'_> {
         // The kernel can close the last server's files a moment after it has ended.
         wait_until(|| SERVER.try_take_as_process(self.lock_file))?;
         self.volume.store.fence()?;
+        self.volume.shared.waiting_for_space.store(0, Relaxed);
+        self.volume.shared.awaiting_write_turn.store(false, Relaxed);
         self.volume.shared.threads.iter().for_each(Counters::forget_in_flight);
         Ok(())
     }
@@ -207,11 +223,25 @@ impl Control<'_> {
         Ok(sandbox::restrict_system_calls().doing("cannot confine the server with seccomp")?)
     }
 
-    fn configure(&self, device: &mut Arc<MappedDevice>, config: DeviceConfig) -> Result<()> {
-        *device = Arc::new(device.succeeded_by(config)?);
+    fn configure(&mut self, config: DeviceConfig) -> Result<()> {
+        let activity = config.activity();
+        self.held_back = None;
+        if self.turn.begin(activity)? {
+            return self.apply(config);
+        }
+        self.apply(config.without_rings())?;
+        match activity {
+            Activity::Running { .. } => self.held_back = Some(config),
+            Activity::Paused | Activity::Idle => self.turn.stopped()?,
+        }
+        Ok(())
+    }
+
+    fn apply(&mut self, config: DeviceConfig) -> Result<()> {
+        self.device = Arc::new(self.device.succeeded_by(config)?);
         let (report, reports) = mpsc::channel();
         for (order, wake_up) in self.orders.iter().zip(self.wake_ups) {
-            let _ = order.send(Reconfigure(device.clone(), report.clone()));
+            let _ = order.send(Reconfigure(self.device.clone(), report.clone()));
             wake_up.write(1)?;
         }
         drop(report);

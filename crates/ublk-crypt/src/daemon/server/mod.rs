@@ -2,5 +2,6 @@
 
 mod control;
 mod worker;
+mod write_turn;
 
 pub use control::{main, stop, unpause};

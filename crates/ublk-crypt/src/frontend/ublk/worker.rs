@@ -50,6 +50,7 @@ pub fn serve(
         .len(span(depth.into()))
         .map_raw_read_only(device)
         .doing("cannot map the ublk queue")?;
+    queue.hold_fence(true)?;
     queue.enable(Some(device.as_fd()))?;
     // If the ring closes while this thread lives, Linux 6.12 can hand it a request after taking back
     // all the others. That one is never replayed, and the disk hangs for good.

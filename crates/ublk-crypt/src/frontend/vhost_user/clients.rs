@@ -3,11 +3,13 @@
 //!
 //! The default value has no socket, and so never has anything to do.
 
+use std::collections::VecDeque;
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixListener;
+use std::time::Duration;
 
-use nix::sys::socket::{Shutdown, shutdown};
+use nix::sys::socket::{Shutdown, getsockopt, shutdown, sockopt};
 use serde::{Deserialize, Serialize};
 
 use super::config::DeviceConfig;
@@ -16,12 +18,18 @@ use super::device::{Device, most_queues};
 use super::wire::Error;
 use crate::frontend::properties::Properties;
 use crate::frontend::tuning::Tuning;
-use crate::sys::Fd;
+use crate::sys::{Fd, hangs_up_within};
+
+/// Any more wait unseen, in the socket's backlog.
+const MOST_WAITING: usize = 16;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Clients {
     listener: Option<Fd>,
     connection: Option<Connection>,
+    /// Accepted only so that `status` can name them.
+    #[serde(default)]
+    waiting: VecDeque<Fd>,
     /// A server may have died with requests that no other has replayed yet.
     #[serde(default)]
     undrained: bool,
@@ -62,29 +70,55 @@ impl Clients {
         self.sent.is_some() || self.wanted() != self.applied
     }
 
-    /// Readable when there is something to [`attend`](Self::attend) to.
-    pub fn source(&self) -> Option<BorrowedFd<'_>> {
-        let source = self.connection().or(self.listener.as_ref());
-        source.filter(|_| !self.await_server()).map(|socket| socket.as_fd())
+    /// Readable when there is a client to [`accept`](Self::accept).
+    pub fn listener(&self) -> Option<BorrowedFd<'_>> {
+        self.listener.as_ref().filter(|_| self.waiting.len() < MOST_WAITING).map(|it| it.as_fd())
     }
 
-    /// Accepts a client, or takes in one message from the current one.
-    pub fn attend(&mut self, properties: Properties, tuning: &Tuning) -> std::io::Result<()> {
-        match (&mut self.connection, &self.listener) {
-            (Some(connection), _) => {
-                match connection.receive(&Device { properties, queues: most_queues(tuning) }) {
-                    Ok(answer) => self.answer = Some(answer),
-                    Err(error) => self.drop_client(error),
-                }
-            }
-            (None, Some(listener)) => {
-                let (socket, _) = listener.duplicate::<UnixListener>()?.accept()?;
-                self.connection = Some(Connection::new(socket)?);
-            }
-            (None, None) => {}
+    /// Readable when there is a message to [`attend`](Self::attend) to.
+    pub fn source(&self) -> Option<BorrowedFd<'_>> {
+        self.connection().filter(|_| !self.await_server()).map(|socket| socket.as_fd())
+    }
+
+    /// The process ids of the client that is served, and then of those that wait.
+    pub fn pids(&self) -> Vec<i32> {
+        self.connection().into_iter().chain(&self.waiting).map(pid_of).collect()
+    }
+
+    pub fn accept(&mut self) -> std::io::Result<()> {
+        let Some(listener) = &self.listener else { return Ok(()) };
+        let newcomer = Fd::new(listener.duplicate::<UnixListener>()?.accept()?.0);
+        self.waiting.retain(|socket| !hangs_up_within(socket.as_fd(), Duration::ZERO));
+        if let Some(served) =
+            self.connection().filter(|it| !hangs_up_within(it.as_fd(), Duration::ZERO))
+        {
+            let (newcomer, served) = (pid_of(&newcomer), pid_of(served));
+            self.log.push(format!(
+                "process {newcomer} must wait, because process {served} is connected"
+            ));
+        }
+        self.waiting.push_back(newcomer);
+        self.admit_next();
+        Ok(())
+    }
+
+    /// Only once the server has let go of the last one, whose writes may be waiting for space.
+    fn admit_next(&mut self) {
+        while self.connection.is_none()
+            && !self.await_server()
+            && let Some(socket) = self.waiting.pop_front()
+        {
+            self.connection = socket.duplicate().and_then(Connection::new).ok();
+        }
+    }
+
+    pub fn attend(&mut self, properties: Properties, tuning: &Tuning) {
+        let Some(connection) = &mut self.connection else { return };
+        match connection.receive(&Device { properties, queues: most_queues(tuning) }) {
+            Ok(answer) => self.answer = Some(answer),
+            Err(error) => self.drop_client(error),
         }
         self.answer_if_due();
-        Ok(())
     }
 
     /// What to send to the server next. [`configured`](Self::configured) follows.
@@ -118,23 +152,23 @@ impl Clients {
     }
 
     pub fn server_started(&mut self) {
-        self.must_replay = self.applied != DeviceConfig::default();
+        self.must_replay = self.listener.is_some();
     }
 
     /// `drained` says that it finished all that it had been given.
     pub fn server_exited(&mut self, drained: bool) {
-        self.undrained = !drained || self.must_replay;
+        self.undrained = !drained || self.must_replay && !self.applied.rings.is_empty();
         (self.sent, self.must_replay) = (None, false);
     }
 
     /// Returns false if a client is connected and cannot be told.
-    pub fn announce_resize(&self) -> bool {
-        self.connection.as_ref().is_none_or(Connection::announce_resize)
+    pub fn announce_resize(&mut self) -> bool {
+        self.connection.as_mut().is_none_or(Connection::announce_resize)
     }
 
     /// Ends the connection, and takes no other.
     pub fn close(&mut self) {
-        self.listener = None;
+        (self.listener, self.waiting) = Default::default();
         self.shut_down();
     }
 
@@ -149,6 +183,7 @@ impl Clients {
         {
             self.drop_client(error);
         }
+        self.admit_next();
     }
 
     fn drop_client(&mut self, error: Error) {
@@ -172,4 +207,8 @@ impl Clients {
             let _ = shutdown(connection.socket().as_raw_fd(), Shutdown::Both);
         }
     }
+}
+
+fn pid_of(socket: &Fd) -> i32 {
+    getsockopt(&**socket, sockopt::PeerCredentials).map_or(0, |peer| peer.pid())
 }

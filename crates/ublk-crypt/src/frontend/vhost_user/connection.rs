@@ -12,18 +12,21 @@ use vm_memory::ByteValued;
 
 use super::config::{DeviceConfig, RingConfig, RingLayout};
 use super::device::Device;
+use super::dirty_log::DirtyLogFile;
 use super::inflight::{self, RecordFile};
 use super::region::Region;
 use super::wire::{self, Error, Message};
 use crate::sys::Fd;
 
 const MAX_REGIONS: usize = 256;
-const MAX_RING_SIZE: u32 = 4096;
+const MAX_RING_SIZE: u32 = 32768;
 /// How long a client may take over the rest of a message, or over reading a reply.
 const TIMEOUT: Duration = Duration::from_secs(5);
 const NO_DESCRIPTOR: u64 = 1 << 8;
+const RING_IS_RUNNING: Error = Error::Protocol("a running ring cannot be moved or resized");
 
 const PROTOCOL_FEATURES: VhostUserProtocolFeatures = VhostUserProtocolFeatures::MQ
+    .union(VhostUserProtocolFeatures::LOG_SHMFD)
     .union(VhostUserProtocolFeatures::REPLY_ACK)
     .union(VhostUserProtocolFeatures::BACKEND_REQ)
     .union(VhostUserProtocolFeatures::CONFIG)
@@ -37,6 +40,7 @@ struct RingState {
     base: u16,
     call: Option<Fd>,
     enabled: bool,
+    used_in_log: Option<u64>,
     /// The kick, and the record of requests in flight, from when the ring is started.
     started: Option<(Fd, RecordFile)>,
 }
@@ -57,6 +61,14 @@ pub struct Connection {
     regions: Vec<Region>,
     rings: BTreeMap<u16, RingState>,
     records: Option<ClientRecords>,
+    dirty_log: Option<DirtyLogFile>,
+    #[serde(default)]
+    has_paused: bool,
+    #[serde(default)]
+    memory_removed: bool,
+    /// The disk has grown since the client last read its size.
+    #[serde(default)]
+    resized: bool,
 }
 
 /// What to send once the server has caught up with a message.
@@ -91,6 +103,10 @@ impl Connection {
             regions: Vec::new(),
             rings: BTreeMap::new(),
             records: None,
+            dirty_log: None,
+            has_paused: false,
+            memory_removed: false,
+            resized: false,
         })
     }
 
@@ -98,29 +114,45 @@ impl Connection {
         &self.socket
     }
 
+    fn running_rings(&self) -> impl Iterator<Item = RingConfig> {
+        let always_enabled = self.features & VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits() == 0;
+        let enabled = self.rings.iter().filter(move |(_, ring)| ring.enabled || always_enabled);
+        enabled.filter_map(|(&index, ring)| {
+            let (kick, record) = ring.started.clone()?;
+            let RingState { layout, used_in_log, .. } = *ring;
+            Some(RingConfig { index, layout, kick, call: ring.call.clone(), record, used_in_log })
+        })
+    }
+
+    fn is_running(&self) -> bool {
+        self.running_rings().next().is_some()
+    }
+
+    fn is_logging(&self) -> bool {
+        self.features & VhostUserVirtioFeatures::LOG_ALL.bits() != 0
+    }
+
     /// What the server should be serving now.
     pub fn device_config(&self) -> DeviceConfig {
-        let always_enabled = self.features & VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits() == 0;
-        let running = self.rings.iter().filter(|(_, ring)| ring.enabled || always_enabled);
-        let rings: Vec<_> = running
-            .filter_map(|(&index, ring)| {
-                let (kick, record) = ring.started.clone()?;
-                Some(RingConfig {
-                    index,
-                    layout: ring.layout,
-                    kick,
-                    call: ring.call.clone(),
-                    record,
-                })
-            })
-            .collect();
-        let (features, regions) =
-            if rings.is_empty() { (0, Vec::new()) } else { (self.features, self.regions.clone()) };
-        DeviceConfig { connection: Some(self.socket.clone()), features, regions, rings }
+        let connection = Some(self.socket.clone());
+        let stopped =
+            DeviceConfig { connection, has_paused: self.has_paused, ..Default::default() };
+        if !self.is_running() {
+            return stopped;
+        }
+        DeviceConfig {
+            features: self.features,
+            regions: self.regions.clone(),
+            rings: self.running_rings().collect(),
+            dirty_log: self.dirty_log.clone().filter(|_| self.is_logging()),
+            memory_removed: self.memory_removed,
+            ..stopped
+        }
     }
 
     /// Returns false if the client cannot be told.
-    pub fn announce_resize(&self) -> bool {
+    pub fn announce_resize(&mut self) -> bool {
+        self.resized = true;
         let announce = |channel: &Fd| {
             let channel: UnixStream = channel.duplicate()?;
             channel.set_write_timeout(Some(TIMEOUT))?;
@@ -129,10 +161,36 @@ impl Connection {
         self.back_channel.as_ref().is_some_and(|channel| announce(channel).is_ok())
     }
 
+    fn follow_start_and_stop(&mut self, was_running: bool, was_logging: bool) {
+        let running = self.is_running();
+        self.has_paused |= was_running && !running;
+        // Each start, and each migration, brings a log of its own.
+        if was_running && !running || was_logging && !self.is_logging() {
+            self.dirty_log = None;
+        }
+        // QEMU ignores the news while its device is stopped.
+        if running && !was_running && self.resized {
+            self.announce_resize();
+        }
+    }
+
+    fn set_dirty_log(&mut self, message: &Message) -> Result<AnswerKind, Error> {
+        let VhostUserLog { mmap_size: size, mmap_offset: offset } = message.field()?;
+        let log = DirtyLogFile { file: message.descriptor(0)?, offset, size };
+        log.check()?;
+        // A device that starts during a migration gets its log only after its rings have run.
+        if self.is_logging() && self.is_running() && self.dirty_log.is_none() {
+            log.mark_all()?;
+        }
+        self.dirty_log = Some(log);
+        Ok(AnswerKind::Body(message.body.clone(), None))
+    }
+
     /// Takes in one message. After an error the client must be dropped.
     pub fn receive(&mut self, device: &Device) -> Result<Answer, Error> {
         let socket = self.socket.duplicate()?;
         let message = Message::receive(&socket)?;
+        let (was_running, was_logging) = (self.is_running(), self.is_logging());
         let kind = match self.apply(&message, device) {
             Ok(AnswerKind::Nothing) if message.wants_ack => body(0u64),
             Ok(kind) => kind,
@@ -143,6 +201,7 @@ impl Connection {
                 return Err(error);
             }
         };
+        self.follow_start_and_stop(was_running, was_logging);
         Ok(Answer { code: message.code, kind })
     }
 
@@ -166,11 +225,15 @@ impl Connection {
             GET_PROTOCOL_FEATURES => return Ok(body(PROTOCOL_FEATURES.bits())),
             GET_QUEUE_NUM => return Ok(body(u64::from(device.queues))),
             GET_MAX_MEM_SLOTS => return Ok(body(MAX_REGIONS as u64)),
-            GET_CONFIG => return read_config(message, device),
+            GET_CONFIG => {
+                self.resized = false;
+                return read_config(message, device);
+            }
+            SET_LOG_BASE => return self.set_dirty_log(message),
             GET_INFLIGHT_FD => return make_records(message, device),
             SET_FEATURES => self.features = message.field::<u64>()? & device.features(),
             // Nothing in the configuration space is writable, and every offered feature is always on.
-            SET_OWNER | SET_PROTOCOL_FEATURES | SET_CONFIG | SET_VRING_ERR => {}
+            SET_OWNER | SET_PROTOCOL_FEATURES | SET_CONFIG | SET_VRING_ERR | SET_LOG_FD => {}
             RESET_OWNER | RESET_DEVICE => self.rings.clear(),
             SET_BACKEND_REQ_FD => self.back_channel = Some(message.descriptor(0)?),
             SET_INFLIGHT_FD => {
@@ -196,6 +259,7 @@ impl Connection {
                 let removed = *message.field::<VhostUserSingleMemoryRegion>()?;
                 let (start, size) = (removed.guest_phys_addr, removed.memory_size);
                 self.regions.retain(|region| (region.guest_address, region.size) != (start, size));
+                self.memory_removed = true;
             }
             request => return self.apply_to_ring(request, message, device),
         }
@@ -223,24 +287,30 @@ impl Connection {
         let ring = self.rings.entry(index).or_default();
         let number = message.field::<VhostUserVringState>()?.num;
         match request {
-            SET_VRING_NUM | SET_VRING_ADDR if ring.started.is_some() => {
-                return Err(Error::Protocol("a running ring cannot be moved or resized"));
-            }
+            SET_VRING_NUM if ring.started.is_some() => return Err(RING_IS_RUNNING),
             SET_VRING_NUM if number.is_power_of_two() && number <= MAX_RING_SIZE => {
                 ring.layout.size = number as u16
             }
             SET_VRING_NUM => {
-                return Err(Error::Protocol("a ring's size must be a power of two up to 4096"));
+                return Err(Error::Protocol("a ring's size must be a power of two up to 32768"));
             }
             SET_VRING_ADDR => {
-                let VhostUserVringAddr { descriptor, available, used, .. } = message.field()?;
+                let VhostUserVringAddr { descriptor, available, used, flags, log, .. } =
+                    message.field()?;
                 let translate = |address| {
                     let found = self.regions.iter().find_map(|region| region.to_guest(address));
-                    found.ok_or(Error::Protocol("a ring lies outside the client's memory"))
+                    found.ok_or(Error::Protocol("a ring lies outside the memory that the client has shared; give the VM shared memory, \
+                         with share=on in QEMU or <access mode='shared'/> in libvirt"))
                 };
                 let (descriptors, available, used) =
                     (translate(descriptor)?, translate(available)?, translate(used)?);
-                ring.layout = RingLayout { size: ring.layout.size, descriptors, available, used };
+                let layout = RingLayout { size: ring.layout.size, descriptors, available, used };
+                // A migration sends the same addresses again, to turn logging on.
+                if ring.started.is_some() && layout != ring.layout {
+                    return Err(RING_IS_RUNNING);
+                }
+                let is_logged = flags & VhostUserVringAddrFlags::VHOST_VRING_F_LOG.bits() != 0;
+                (ring.layout, ring.used_in_log) = (layout, is_logged.then_some(log));
             }
             SET_VRING_BASE => ring.base = number as u16,
             SET_VRING_ENABLE => ring.enabled = number != 0,
@@ -284,6 +354,7 @@ impl Connection {
             return Err(Error::Protocol("memory regions overlap, or there are more than 256"));
         }
         self.regions.push(region);
+        self.memory_removed = false;
         Ok(())
     }
 }

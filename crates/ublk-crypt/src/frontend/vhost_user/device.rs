@@ -46,7 +46,9 @@ impl Device {
             (VIRTIO_BLK_F_DISCARD, !policy.read_only && policy.allow_discards),
         ];
         let offered = bits.iter().map(|&(bit, offered)| u64::from(offered) << bit);
-        offered.sum::<u64>() | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits()
+        let transport =
+            VhostUserVirtioFeatures::PROTOCOL_FEATURES | VhostUserVirtioFeatures::LOG_ALL;
+        offered.sum::<u64>() | transport.bits()
     }
 
     pub(super) fn config_space(&self) -> Vec<u8> {

@@ -34,7 +34,9 @@ impl GuestMemory {
                 match self.0.iter().find(|old| old.file == file && old.mapping.len() == len) {
                     Some(old) => old.mapping.clone(),
                     None => {
-                        let mapping = MmapOptions::new().len(len).map_raw(&*region.file)?;
+                        // Huge pages that the guest has not been given must not be reserved for us.
+                        let mapping =
+                            MmapOptions::new().len(len).no_reserve_swap().map_raw(&*region.file)?;
                         mapping.advise(Advice::DontDump)?;
                         Arc::new(mapping)
                     }
@@ -60,6 +62,15 @@ impl GuestMemory {
         let offset = Some(address - region.guest_address).filter(|&offset| offset < region.size)?;
         let start = region.mapping.as_mut_ptr().wrapping_add(region.file_offset + offset as usize);
         Some(Span { start, len: len.min(region.size - offset) as usize })
+    }
+
+    /// The guest addresses of a span that came from here. Regions can be aliases of each other.
+    pub(super) fn addresses_of(&self, span: Span) -> impl Iterator<Item = u64> {
+        self.0.iter().filter_map(move |region| {
+            let start = region.mapping.as_ptr().addr() + region.file_offset;
+            let offset = span.start.addr().checked_sub(start)? as u64;
+            (offset < region.size).then_some(region.guest_address + offset)
+        })
     }
 
     /// Passes each run of the range to `visit`. Returns `None` at the first byte that is not mapped.

@@ -8,6 +8,7 @@ mod clients;
 mod config;
 mod connection;
 mod device;
+mod dirty_log;
 mod frontend;
 mod inflight;
 mod memory;
@@ -20,7 +21,7 @@ mod wire;
 mod worker;
 
 pub use clients::Clients;
-pub use config::{DeviceConfig, MappedDevice};
+pub use config::{Activity, DeviceConfig, MappedDevice};
 pub use memory::GuestMemory;
 pub use region::Region;
 pub use request::{Action, Chain};

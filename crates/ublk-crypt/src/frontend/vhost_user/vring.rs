@@ -4,12 +4,14 @@
 //! survive the server. (`virtio-queue` cannot take up a request again from its head index.)
 
 use std::io::{self, Write};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU16, AtomicU32, fence};
 
 use virtio_bindings::virtio_ring::*;
 
 use super::config::{MappedDevice, RingConfig};
+use super::dirty_log::DirtyLog;
 use super::inflight::Record;
 use crate::sys::Fd;
 
@@ -19,6 +21,7 @@ pub struct Broken;
 
 /// The device that it was made from must outlive it.
 pub(super) struct Vring {
+    pub index: u16,
     pub size: u16,
     /// The guest address of the descriptor table.
     pub descriptors: u64,
@@ -30,6 +33,10 @@ pub(super) struct Vring {
     event_index: bool,
     /// What an earlier server took and did not complete.
     replay: Vec<u16>,
+    /// Taken, and to be tried again later.
+    parked: Vec<u16>,
+    /// With the used ring's address in it.
+    dirty_log: Option<(Arc<DirtyLog>, u64)>,
     next_available: u16,
     /// The client's index when last read. Reading it each time would fight over its cache line.
     known_available: u16,
@@ -58,6 +65,9 @@ impl Vring {
             call: config.call.clone(),
             event_index: device.config.features & 1 << VIRTIO_RING_F_EVENT_IDX != 0,
             replay: Vec::new(),
+            parked: Vec::new(),
+            dirty_log: device.dirty_log.clone().zip(config.used_in_log),
+            index: config.index,
             next_available: 0,
             known_available: 0,
             next_used: 0,
@@ -68,7 +78,8 @@ impl Vring {
         ring.replay = ring.record.recover(ring.next_used);
         ring.next_available = ring.next_used.wrapping_add(ring.replay.len() as u16);
         ring.known_available = ring.next_available;
-        // The last server may have died between a completion and its notification.
+        // The last server may have died between a completion and its notification or its mark.
+        ring.wrote_used(0, layout.parts()[2].1);
         ring.signal_client();
         Ok(Some(ring))
     }
@@ -81,9 +92,34 @@ impl Vring {
     }
 
     #[inline]
-    fn used_word(&self, index: u16) -> &AtomicU16 {
+    fn used_word(&self, index: usize) -> &AtomicU16 {
         // SAFETY: `attach` checked that the ring is mapped and aligned, and callers stay inside it.
-        unsafe { AtomicU16::from_ptr(self.used.add(index.into())) }
+        unsafe { AtomicU16::from_ptr(self.used.add(index)) }
+    }
+
+    #[inline]
+    fn wrote_used(&self, offset: usize, len: u64) {
+        if let Some((log, address)) = &self.dirty_log {
+            log.mark(address.saturating_add(offset as u64), len);
+        }
+    }
+
+    #[inline]
+    fn set_used_word(&self, index: usize, value: u16) {
+        self.used_word(index).store(value.to_le(), Release);
+        self.wrote_used(2 * index, 2);
+    }
+
+    pub fn park(&mut self, head: u16) {
+        self.parked.push(head);
+    }
+
+    pub fn has_parked(&self) -> bool {
+        !self.parked.is_empty()
+    }
+
+    pub fn replay_parked(&mut self) {
+        self.replay.append(&mut self.parked);
     }
 
     #[inline]
@@ -128,9 +164,10 @@ impl Vring {
             unsafe { AtomicU32::from_ptr(self.used.cast::<u32>().add(1 + 2 * slot + field)) }
                 .store(value.to_le(), Relaxed);
         }
+        self.wrote_used(4 + 8 * slot, 8);
         self.record.completing(head);
         self.next_used = self.next_used.wrapping_add(1);
-        self.used_word(1).store(self.next_used.to_le(), Release);
+        self.set_used_word(1, self.next_used);
         self.record.completed(head, self.next_used);
     }
 
@@ -170,8 +207,8 @@ impl Vring {
     /// Asks to be kicked for the next request. Look at the ring again afterwards.
     pub fn enable_kicks(&self) {
         match self.event_index {
-            true => self.used_word(2 + 4 * self.size).store(self.next_available.to_le(), Relaxed),
-            false => self.used_word(0).store(0, Relaxed),
+            true => self.set_used_word(2 + 4 * usize::from(self.size), self.next_available),
+            false => self.set_used_word(0, 0),
         }
         fence(SeqCst);
     }
@@ -179,7 +216,7 @@ impl Vring {
     /// With an event index there is nothing to do: the client has passed it, or soon will.
     pub fn disable_kicks(&self) {
         if !self.event_index {
-            self.used_word(0).store((VRING_USED_F_NO_NOTIFY as u16).to_le(), Relaxed);
+            self.set_used_word(0, VRING_USED_F_NO_NOTIFY as u16);
         }
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, TryRecvError};
 use std::time::{Duration, Instant};
 
+use io_uring::types::Timespec;
 use nix::errno::Errno;
 use nix::sys::socket::{Shutdown, shutdown};
 use virtio_bindings::virtio_blk::*;
@@ -15,10 +16,17 @@ use super::polling::Poller;
 use super::request::{Action, Chain};
 use super::vring::{Broken, Vring};
 use crate::frontend::error::Result;
-use crate::queue::{Cursor, Event, LONG, Op, Outcome, Queue, Request, Tag};
+use crate::queue::{Cursor, Event, LONG, Op, Outcome, Queue, Request, Span, Tag, is_out_of_space};
+use crate::sys::hangs_up_within;
 
 /// Every other token is a kick, numbered so that none is mistaken for one of an earlier config.
 const WAKE_UP: u32 = 0;
+const RETRY: u32 = 1;
+
+/// How long a parked request waits before it is tried again.
+static RETRY_DELAY: Timespec = Timespec::new().nsec(200_000_000);
+/// QEMU reshapes a region by removing it and adding it again, while its rings run.
+const REMAP_TIME: Duration = Duration::from_secs(2);
 
 /// Completions are announced after this many requests, or a long one's worth of bytes, so that the
 /// client refills while we go on.
@@ -48,6 +56,7 @@ struct Pending {
     status: *mut u8,
     /// The bytes of data that success writes to the client.
     data_len: u32,
+    is_write: bool,
 }
 
 struct Worker<'q, 'v> {
@@ -59,7 +68,13 @@ struct Worker<'q, 'v> {
     chain: Chain,
     /// Indexed by tag.
     pending: Vec<Pending>,
+    /// Indexed by tag: what a read will write, kept only while that is logged.
+    logged_reads: Vec<Vec<Span>>,
     free_tags: Vec<Tag>,
+    retry_due: bool,
+    /// A write has been parked for lack of space since the last retry.
+    store_full: bool,
+    remapping_until: Option<Instant>,
     /// The tokens of the current rings' kicks.
     kicks: std::ops::Range<u32>,
     /// Without a flush command, every write must be durable.
@@ -80,7 +95,8 @@ pub fn serve(
     queue.enable(None)?;
     queue.watch(WAKE_UP, wake_up);
     listening();
-    let unused = Pending { ring: 0, head: 0, status: std::ptr::null_mut(), data_len: 0 };
+    let unused =
+        Pending { ring: 0, head: 0, status: std::ptr::null_mut(), data_len: 0, is_write: false };
     let mut worker = Worker {
         queue,
         wake_up,
@@ -89,7 +105,11 @@ pub fn serve(
         chain: Chain::default(),
         pending: vec![unused; config.depth.into()],
         free_tags: (0..config.depth).rev().collect(),
-        kicks: WAKE_UP + 1..WAKE_UP + 1,
+        kicks: RETRY + 1..RETRY + 1,
+        logged_reads: vec![Vec::new(); config.depth.into()],
+        retry_due: false,
+        store_full: false,
+        remapping_until: None,
         write_through: false,
         next_ring: 0,
         woken: false,
@@ -110,6 +130,10 @@ pub fn serve(
 
 impl Worker<'_, '_> {
     fn attach(&mut self, device: Arc<MappedDevice>) -> io::Result<()> {
+        self.finish_parked(&device);
+        self.queue.set_waiting_for_space(false);
+        self.queue.hold_fence(!device.config.rings.is_empty())?;
+        self.remapping_until = device.config.memory_removed.then(|| Instant::now() + REMAP_TIME);
         self.kicks.clone().for_each(|token| self.queue.unwatch(token));
         self.kicks.start = self.kicks.end;
         self.rings.clear();
@@ -126,6 +150,49 @@ impl Worker<'_, '_> {
             }
         }
         Ok(())
+    }
+
+    /// A ring that goes on replays what is parked, but one that stops must be left with nothing.
+    fn finish_parked(&mut self, next: &MappedDevice) {
+        let stops = |ring: &Vring| next.config.rings.iter().all(|it| it.index != ring.index);
+        let client_waits = || {
+            let connection = next.config.connection.as_ref();
+            connection.is_some_and(|socket| !hangs_up_within(socket.as_fd(), Duration::ZERO))
+        };
+        while !self.broken
+            && self.rings.iter().any(|ring| ring.has_parked() && stops(ring))
+            && client_waits()
+        {
+            self.queue.wait();
+            self.drain();
+        }
+    }
+
+    #[cold]
+    fn park(&mut self, ring: usize, head: u16) {
+        self.rings[ring].park(head);
+        if !std::mem::replace(&mut self.retry_due, true) {
+            self.queue.wake_after(RETRY, &RETRY_DELAY);
+        }
+    }
+
+    /// As QEMU's own driver does, since a guest takes an error for a dying disk.
+    #[cold]
+    fn wait_for_space(&mut self, pending: Pending) {
+        self.store_full = true;
+        self.queue.set_waiting_for_space(true);
+        self.park(pending.ring, pending.head);
+    }
+
+    #[cold]
+    fn retry_parked(&mut self) {
+        self.rings.iter_mut().for_each(Vring::replay_parked);
+        // One more round shows whether there is space now.
+        self.retry_due = std::mem::take(&mut self.store_full);
+        match self.retry_due {
+            true => self.queue.wake_after(RETRY, &RETRY_DELAY),
+            false => self.queue.set_waiting_for_space(false),
+        }
     }
 
     fn run_until_woken(&mut self) {
@@ -222,13 +289,24 @@ impl Worker<'_, '_> {
     #[inline]
     fn begin(&mut self, ring: usize, head: u16) -> Result<u64, Broken> {
         let Vring { descriptors, size, .. } = self.rings[ring];
-        let (action, status) = self.chain.parse(&self.device.memory, descriptors, size, head)?;
-        let mut pending = Pending { ring, head, status, data_len: 0 };
+        let parsed = self.chain.parse(&self.device.memory, descriptors, size, head);
+        if matches!(parsed, Err(Broken) | Ok((Action::Refuse(_), _)))
+            && self.remapping_until.is_some_and(|until| Instant::now() < until)
+        {
+            self.park(ring, head);
+            return Ok(0);
+        }
+        let (action, status) = parsed?;
+        let mut pending = Pending { ring, head, status, data_len: 0, is_write: false };
         match action {
             Action::Submit(request) => {
                 let tag = self.free_tags.pop().expect("the caller checked");
                 pending.data_len = if request.op == Op::Read { request.len as u32 } else { 0 };
+                pending.is_write = matches!(request.op, Op::Write | Op::WriteZeroes);
                 self.pending[usize::from(tag)] = pending;
+                if self.device.dirty_log.is_some() && request.op == Op::Read {
+                    self.logged_reads[usize::from(tag)].extend_from_slice(self.chain.data());
+                }
                 let request = Request { durable: self.write_through, ..request };
                 // SAFETY: the device is replaced or dropped only after `drain`.
                 unsafe { self.queue.submit_scattered(tag, request, self.chain.data()) };
@@ -243,6 +321,7 @@ impl Worker<'_, '_> {
                 let len = id.len().min(self.chain.data().iter().map(|span| span.len).sum());
                 // SAFETY: the spans are in the current device, and hold `len` bytes.
                 unsafe { Cursor::default().scatter(self.chain.data(), &id[..len]) };
+                self.device.wrote(self.chain.data());
                 self.complete(Pending { data_len: len as u32, ..pending }, VIRTIO_BLK_S_OK as u8);
             }
             Action::Refuse(status) => self.complete(pending, status),
@@ -258,9 +337,21 @@ impl Worker<'_, '_> {
             match event {
                 Event::Finished(tag, outcome) => {
                     let pending = self.pending[usize::from(tag)];
-                    self.complete(pending, status_of(outcome));
-
+                    if self.device.dirty_log.is_some() {
+                        self.device.wrote(&self.logged_reads[usize::from(tag)]);
+                        self.logged_reads[usize::from(tag)].clear();
+                    }
+                    match outcome {
+                        Err(error) if pending.is_write && is_out_of_space(error) => {
+                            self.wait_for_space(pending)
+                        }
+                        _ => self.complete(pending, status_of(outcome)),
+                    }
                     self.free_tags.push(tag);
+                    finished = true;
+                }
+                Event::Frontend { token: RETRY, .. } => {
+                    self.retry_parked();
                     finished = true;
                 }
                 Event::Frontend { token: WAKE_UP, more, .. } => {
@@ -284,6 +375,7 @@ impl Worker<'_, '_> {
     fn complete(&mut self, pending: Pending, status: u8) {
         // SAFETY: the byte is in the current device, which outlives every pending request.
         unsafe { pending.status.write_volatile(status) };
+        self.device.wrote(&[Span { start: pending.status, len: 1 }]);
         let data_len = if status == VIRTIO_BLK_S_OK as u8 { pending.data_len } else { 0 };
         self.rings[pending.ring].complete(pending.head, data_len + 1);
     }

@@ -1,0 +1,206 @@
+//! What a live migration asks of both ends, with clients that do exactly as they are told.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::time::Duration;
+
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use testkit::{Lab, eventually, noise};
+use vhost::{VhostBackend, VhostUserDirtyLogRegion};
+
+use crate::raw_guest::*;
+use crate::serve;
+
+const PAGES: u64 = END / 4096;
+
+fn start_logging(guest: &RawGuest) -> File {
+    let log = File::from(memfd_create(c"log", MFdFlags::MFD_CLOEXEC).unwrap());
+    log.set_len(PAGES / 8).unwrap();
+    let region = VhostUserDirtyLogRegion {
+        mmap_size: PAGES / 8,
+        mmap_offset: 0,
+        mmap_handle: log.as_raw_fd(),
+    };
+    guest.frontend.set_log_base(0, Some(region)).unwrap();
+    guest.frontend.set_features(guest.features | LOG_ALL).unwrap();
+    guest.frontend.set_vring_addr(0, &ring_addresses(0, true)).unwrap();
+    log
+}
+
+/// Runs `work`, and returns the pages that were marked meanwhile.
+fn dirtied(log: &File, work: impl FnOnce()) -> Vec<u64> {
+    let mut bits = [0; PAGES as usize / 8];
+    log.write_all_at(&bits, 0).unwrap();
+    work();
+    log.read_exact_at(&mut bits, 0).unwrap();
+    (0..PAGES).filter(|page| bits[*page as usize / 8] >> (page % 8) & 1 == 1).collect()
+}
+
+#[test]
+fn exactly_the_pages_that_are_written_are_logged_even_by_a_later_server() {
+    let lab = Lab::in_memory();
+    serve(&lab, "1M", "");
+    let guest = RawGuest::connect(&lab, 1, LOG_ALL);
+    let log = start_logging(&guest);
+    let (used, status, seam) = (2, FREE / 4096, SEAM / 4096);
+    for upset in
+        ["", "ublk-crypt refresh v", "kill -9 $(ublk-crypt status v | sed -n 's/server pid: *//p')"]
+    {
+        lab.run(upset);
+        let read = chain(&[(FREE, 16, 0), (SEAM - 512, 5120, WRITABLE), (FREE + 16, 1, WRITABLE)]);
+        guest.put(FREE, &header(READ, 0));
+        assert_eq!(
+            dirtied(&log, || _ = guest.run(0, &read)),
+            [used, status, seam - 1, seam, seam + 1],
+            "{upset}"
+        );
+    }
+    assert_eq!(dirtied(&log, || _ = guest.request(0, WRITE, 0, 4096, 0)), [used, status]);
+    assert_eq!(
+        dirtied(&log, || _ = guest.request(0, 8, 0, 20, WRITABLE)),
+        [used, status, status + 1]
+    );
+    guest.frontend.set_features(guest.features).unwrap();
+    assert_eq!(dirtied(&log, || _ = guest.request(0, READ, 0, 4096, WRITABLE)), [0; 0]);
+}
+
+#[test]
+fn a_log_that_comes_after_the_rings_have_run_starts_all_dirty() {
+    let lab = Lab::in_memory();
+    serve(&lab, "1M", "");
+    let mut bits = [0; PAGES as usize / 8];
+    start_logging(&RawGuest::connect(&lab, 1, 0)).read_exact_at(&mut bits, 0).unwrap();
+    assert_eq!(bits, [0xff; PAGES as usize / 8]);
+}
+
+fn pause(guest: &RawGuest) {
+    guest.frontend.get_vring_base(0).unwrap();
+}
+
+fn resume(guest: &RawGuest) {
+    guest.frontend.set_vring_kick(0, &guest.eventfds[0].0).unwrap();
+}
+
+/// Offers a write of `fill`, and returns the used index that will show it done.
+fn begin_write(guest: &RawGuest, fill: u8) -> u16 {
+    guest.put(FREE, &header(WRITE, 0));
+    guest.put(FREE + 4096, &[fill; 512]);
+    let done = guest.used_index(0) + 1;
+    guest.offer(0, &chain(&[(FREE, 16, 0), (FREE + 4096, 512, 0), (FREE + 16, 1, WRITABLE)]), &[0]);
+    done
+}
+
+#[track_caller]
+fn assert_waits(lab: &Lab, name: &str, guest: &RawGuest, done: u16) {
+    eventually("status says why", || {
+        lab.status(name)["reason"].as_str()?.contains("another volume").then_some(())
+    });
+    std::thread::sleep(Duration::from_millis(600));
+    assert_ne!(guest.used_index(0), done, "there are two writers");
+}
+
+#[track_caller]
+fn assert_reads(guest: &RawGuest, fill: u8) {
+    assert_eq!(guest.request(0, READ, 0, 512, WRITABLE), Some(0));
+    assert_eq!(guest.get(FREE + 4096, 512), [fill; 512]);
+}
+
+#[test]
+fn the_right_to_write_passes_to_the_destination_and_back_and_is_never_shared() {
+    let lab = Lab::on_disk();
+    serve(&lab, "1M", "");
+    let source = RawGuest::connect(&lab, 1, LOG_ALL);
+    assert!(source.await_used(0, begin_write(&source, 1)));
+    lab.refuses("ublk-crypt open image w -d key --vhost-user far", 5, "in use");
+    lab.run("ublk-crypt open image w -d key --vhost-user far --incoming");
+    let destination = RawGuest::connect_to(&lab.path("far"), 1, LOG_ALL);
+    let done = begin_write(&destination, 2);
+    assert_waits(&lab, "w", &destination, done);
+    lab.refuses("ublk-crypt snapshot w copy", 5, "not the one that writes");
+    // Neither a crash nor a refresh lets it slip.
+    lab.kill("v", "server");
+    lab.run("ublk-crypt refresh v; ublk-crypt refresh w");
+    assert_reads(&source, 1);
+
+    pause(&source);
+    assert!(destination.await_used(0, done));
+    // A source that is wrongly resumed gets nothing, even from a destination that is paused.
+    pause(&destination);
+    resume(&source);
+    let done = begin_write(&source, 3);
+    assert_waits(&lab, "v", &source, done);
+    resume(&destination);
+    assert_reads(&destination, 2);
+    // Unless the migration has failed, and the destination is gone.
+    drop(destination);
+    assert!(source.await_used(0, done));
+
+    // Any volume can be the next destination, and a dead source holds nothing back.
+    let destination = RawGuest::connect_to(&lab.path("far"), 1, LOG_ALL);
+    lab.kill("v", "keeper");
+    lab.kill("v", "server");
+    assert_reads(&destination, 3);
+    lab.refuses("ublk-crypt open image v -d key --vhost-user socket", 5, "in use");
+    lab.run("ublk-crypt open image v -d key --vhost-user socket --incoming; ublk-crypt close v");
+    drop(destination);
+    lab.refuses("ublk-crypt export image out -d key", 5, "in use");
+    lab.run("ublk-crypt close w; ublk-crypt export image out -d key");
+}
+
+#[test]
+fn a_request_between_the_removal_and_the_return_of_its_memory_is_served() {
+    let lab = Lab::in_memory();
+    serve(&lab, "1M", "");
+    let mut guest = RawGuest::connect(&lab, 1, LOG_ALL);
+    let data = noise(1, 512);
+    guest.put(FREE, &header(WRITE, 0));
+    guest.put(SEAM, &data);
+    guest.without_upper_region(|guest| {
+        guest.offer(0, &chain(&[(FREE, 16, 0), (SEAM, 512, 0), (FREE + 16, 1, WRITABLE)]), &[0]);
+        std::thread::sleep(Duration::from_millis(100));
+    });
+    assert!(guest.await_used(0, 1) && guest.get(FREE + 16, 1) == [0]);
+    assert!(
+        guest.request(0, READ, 0, 512, WRITABLE) == Some(0) && guest.get(FREE + 4096, 512) == data
+    );
+}
+
+#[test]
+fn the_largest_ring_is_served() {
+    let lab = Lab::in_memory();
+    serve(&lab, "1M", "");
+    let mut device = blkio::Blkio::new("virtio-blk-vhost-user").unwrap();
+    device.set_str("path", lab.path("socket").to_str().unwrap()).unwrap();
+    device.connect().unwrap();
+    device.set_i32("queue-size", 32768).unwrap();
+    let mut queue = device.start().unwrap().queues.remove(0);
+    // The server sleeps in between, so it must have put its event index in the right place.
+    for _ in 0..3 {
+        queue.flush(0, blkio::ReqFlags::empty());
+        let mut limit = Duration::from_secs(30);
+        assert_eq!(
+            queue.do_io(&mut [std::mem::MaybeUninit::uninit()], 1, Some(&mut limit), None).unwrap(),
+            1
+        );
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+#[test]
+fn status_names_the_client_and_whoever_waits() {
+    let lab = Lab::in_memory();
+    serve(&lab, "1M", "");
+    let (own, first) = (std::process::id(), RawGuest::connect(&lab, 1, 0));
+    let _second = std::os::unix::net::UnixStream::connect(lab.path("socket")).unwrap();
+    let shown = |waiting: &[u32]| {
+        eventually("status shows the clients", || {
+            let status = lab.status("v");
+            (status["client_pid"] == own && status["waiting_pids"] == serde_json::json!(waiting))
+                .then_some(())
+        })
+    };
+    shown(&[own]);
+    drop(first);
+    shown(&[]);
+}
