@@ -87,7 +87,7 @@ impl AddArgs {
             tuning: Tuning { queues: self.queues, depth: self.depth, ..Tuning::default() },
             frontend: Frontend::Ublk {
                 id: self.id(),
-                max_request: self.max_request.map(|bytes| bytes & !4095),
+                max_request: self.max_request,
                 recovery: self.recovery.as_deref() != Some("0"),
             },
             incoming: false,

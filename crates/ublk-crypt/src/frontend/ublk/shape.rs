@@ -6,6 +6,7 @@ use crate::frontend::error::{Error, Result};
 use crate::frontend::properties::BUFFER_BUDGET;
 use crate::queue::Layout;
 use crate::sys::cpus::Cpus;
+use crate::sys::page_size;
 use crate::volume::MAX_THREADS;
 
 const DEFAULT_MOST_QUEUES: usize = 16;
@@ -35,7 +36,8 @@ impl Shape {
         let depth = depth.unwrap_or(if queues <= 8 { 64 } else { 32 });
         let share = BUFFER_BUDGET / usize::from(queues) / usize::from(depth);
         let fitting = 1 << share.clamp(REQUEST_SIZES.0, REQUEST_SIZES.1).ilog2();
-        Ok(Self { queues, depth, max_request: max_request.unwrap_or(fitting) })
+        let max_request = whole_pages(max_request.unwrap_or(fitting), page_size() as u32);
+        Ok(Self { queues, depth, max_request })
     }
 
     pub fn layout(self) -> Layout {
@@ -43,9 +45,23 @@ impl Shape {
     }
 }
 
+/// The kernel rounds the size down to pages, and then refuses a larger request limit.
+fn whole_pages(bytes: u32, page: u32) -> u32 {
+    (bytes / page).max(1) * page
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_largest_request_is_at_least_one_whole_page() {
+        for (asked, page, planned) in
+            [(16, 4, 16), (18, 4, 16), (4, 16, 16), (16, 64, 64), (100, 64, 64)]
+        {
+            assert_eq!(whole_pages(asked << 10, page << 10), planned << 10);
+        }
+    }
 
     #[test]
     fn default_buffers_fit_the_budget_on_any_machine() {
