@@ -11,7 +11,11 @@ mod device;
 mod dirty_log;
 mod frontend;
 mod inflight;
+#[cfg(test)]
+mod loom_atomics;
 mod memory;
+#[cfg(test)]
+mod ordering_tests;
 mod polling;
 mod region;
 mod request;

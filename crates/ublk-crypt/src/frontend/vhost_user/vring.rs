@@ -6,6 +6,7 @@
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+#[cfg(not(test))]
 use std::sync::atomic::{AtomicU16, AtomicU32, fence};
 
 use virtio_bindings::virtio_ring::*;
@@ -13,6 +14,8 @@ use virtio_bindings::virtio_ring::*;
 use super::config::{MappedDevice, RingConfig};
 use super::dirty_log::DirtyLog;
 use super::inflight::Record;
+#[cfg(test)]
+use super::loom_atomics::{AtomicU16, AtomicU32, fence};
 use crate::sys::Fd;
 
 /// The client broke the ring's rules, and no request on it can be trusted.
