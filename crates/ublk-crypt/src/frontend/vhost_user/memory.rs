@@ -92,22 +92,41 @@ impl GuestMemory {
     /// Copies one descriptor out of a table, and notes where it was.
     #[inline]
     pub(super) fn read_descriptor(&self, address: u64, place: &mut usize) -> Option<u128> {
-        let mut bytes = [0u8; 16];
-        let mut filled = 0;
-        self.visit(address, 16, |run| {
-            // SAFETY: the run is mapped, and the runs add up to 16 bytes.
-            unsafe {
-                match run.len {
-                    16 => bytes = run.start.cast::<[u8; 16]>().read_unaligned(),
-                    len => bytes[filled..].as_mut_ptr().copy_from_nonoverlapping(run.start, len),
-                }
-            }
-            filled += run.len;
-            *place = run.start as usize;
-        })?;
-        // The barrier keeps the compiler from reading guest memory again in place of the copy.
-        Some(u128::from_le_bytes(std::hint::black_box(bytes)))
+        let first = self.run_at(address, 16)?;
+        *place = first.start.addr();
+        if first.len == 16 {
+            // SAFETY: the run is mapped for as long as `self`.
+            return Some(unsafe { read_once(&[first]) });
+        }
+        let mut runs = Vec::new();
+        self.visit(address, 16, |run| runs.push(run))?;
+        // SAFETY: the runs are mapped for as long as `self`.
+        Some(unsafe { read_once(&runs) })
     }
+}
+
+/// The first 16 bytes of `spans`, as a little-endian number. The reads are volatile, so that what
+/// has been checked is never read from the client's memory again.
+///
+/// # Safety
+///
+/// The spans must be mapped.
+#[inline(always)]
+pub(super) unsafe fn read_once(spans: &[Span]) -> u128 {
+    if let [Span { start, len: 16.. }, ..] = *spans
+        && start.cast::<u64>().is_aligned()
+    {
+        // SAFETY: both words are aligned, and inside the first span.
+        let word = |index| u64::from_le(unsafe { start.cast::<u64>().add(index).read_volatile() });
+        return u128::from(word(0)) | u128::from(word(1)) << 64;
+    }
+    let places = spans.iter().flat_map(|span| (0..span.len).map(|at| span.start.wrapping_add(at)));
+    let mut bytes = [0; 16];
+    for (byte, place) in bytes.iter_mut().zip(places) {
+        // SAFETY: the place is inside a span.
+        *byte = unsafe { place.read_volatile() };
+    }
+    u128::from_le_bytes(bytes)
 }
 
 /// Only a hint, so the address need not be mapped any more.

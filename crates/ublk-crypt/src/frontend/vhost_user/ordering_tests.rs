@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use loom::cell::Cell;
@@ -85,7 +86,7 @@ fn check(test: fn(Client, &mut Vring, &dyn Fn() -> bool)) {
             Region { file, file_offset: 0, guest_address: 0, client_address: 0, size: MEMORY };
         let features = u64::from(event_index) << VIRTIO_RING_F_EVENT_IDX;
         let config = DeviceConfig { features, regions: vec![region], ..Default::default() };
-        let device = MappedDevice::default().succeeded_by(config).unwrap();
+        let device = Arc::new(MappedDevice::default().succeeded_by(config).unwrap());
         let memory = device.memory.run_at(0, MEMORY).unwrap().start.expose_provenance();
         model(memory..memory + MEMORY as usize, move || {
             let (call, interrupts) = UnixStream::pair().unwrap();
@@ -98,6 +99,7 @@ fn check(test: fn(Client, &mut Vring, &dyn Fn() -> bool)) {
                 kick: call.clone(),
                 call: Some(call),
                 record,
+                used_in_log: None,
             };
             let mut ring = Vring::attach(&device, &config).unwrap().unwrap();
             // Attaching interrupts once, in case an earlier server died before it could.

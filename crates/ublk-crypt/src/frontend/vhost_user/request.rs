@@ -4,9 +4,9 @@ use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ring::{VRING_DESC_F_INDIRECT, VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
 
 use super::device::MAX_ZEROES_SECTORS;
-use super::memory::GuestMemory;
+use super::memory::{GuestMemory, read_once};
 use super::vring::Broken;
-use crate::queue::{Cursor, Op, Request, SECTOR, Span};
+use crate::queue::{Op, Request, SECTOR, Span};
 
 /// A header, 1024 data segments and a status.
 const MAX_DESCRIPTORS: usize = 1026;
@@ -36,10 +36,9 @@ impl Spans {
     #[inline]
     fn take_front(&mut self) -> Option<u128> {
         self.len = self.len.checked_sub(16)?;
-        let mut bytes = [0; 16];
         // SAFETY: the spans came from guest memory that the caller of `parse` is still borrowing.
-        unsafe { Cursor::default().gather(&self.list, &mut bytes) };
-        let mut left = bytes.len();
+        let front = unsafe { read_once(&self.list) };
+        let mut left = 16;
         for span in &mut self.list {
             let cut = span.len.min(left);
             (span.start, span.len, left) =
@@ -48,8 +47,7 @@ impl Spans {
                 break;
             }
         }
-        // The barrier keeps the compiler from reading guest memory again in place of the copy.
-        Some(u128::from_le_bytes(std::hint::black_box(bytes)))
+        Some(front)
     }
 }
 

@@ -22,7 +22,6 @@ use crate::sys::Fd;
 #[derive(Debug, PartialEq, Eq)]
 pub struct Broken;
 
-/// The device that it was made from must outlive it.
 pub(super) struct Vring {
     pub index: u16,
     pub size: u16,
@@ -30,6 +29,8 @@ pub(super) struct Vring {
     pub descriptors: u64,
     available: *mut u16,
     used: *mut u16,
+    /// Keeps both mapped.
+    _device: Arc<MappedDevice>,
     record: Record,
     pub kick: Fd,
     call: Option<Fd>,
@@ -50,7 +51,7 @@ pub(super) struct Vring {
 
 impl Vring {
     /// `None` if the ring's memory is absent, as it may be for a moment while the map changes.
-    pub fn attach(device: &MappedDevice, config: &RingConfig) -> io::Result<Option<Self>> {
+    pub fn attach(device: &Arc<MappedDevice>, config: &RingConfig) -> io::Result<Option<Self>> {
         let layout = config.layout;
         if !layout.fits(&device.config.regions) {
             return Ok(None);
@@ -63,6 +64,7 @@ impl Vring {
             descriptors: layout.descriptors,
             available,
             used,
+            _device: device.clone(),
             record: Record::map(&config.record, layout.size)?,
             kick: config.kick.clone(),
             call: config.call.clone(),
