@@ -177,7 +177,8 @@ fn install_package(lab: &Lab) {
 fn package() -> std::path::PathBuf {
     let folder = testkit::program().ancestors().nth(2).unwrap().to_owned();
     let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
-    let package = folder.join(format!("ublk-crypt_{}_{architecture}.deb", env!("CARGO_PKG_VERSION")));
+    let package =
+        folder.join(format!("ublk-crypt_{}_{architecture}.deb", env!("CARGO_PKG_VERSION")));
     assert!(package.exists(), "run scripts/package first");
     package
 }

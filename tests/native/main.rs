@@ -9,14 +9,14 @@ mod hostile_headers;
 mod keys;
 mod layers;
 mod migration;
-mod raw_guest;
 mod recovery;
 mod snapshot;
 mod transfer;
 mod upgrade;
 mod vhost_user;
+mod vmm_habits;
 
-use testkit::{Client, Lab};
+use testkit::{Client, Lab, raw_guest};
 
 /// Serves a new volume, `v`, from the file `image` on the socket `socket`.
 fn serve(lab: &Lab, size: &str, options: &str) {

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use testkit::{Lab, eventually, noise};
+use testkit::{Lab, eventually};
 use vhost::{VhostBackend, VhostUserDirtyLogRegion};
 
 use crate::raw_guest::*;
@@ -74,14 +74,6 @@ fn a_log_that_comes_after_the_rings_have_run_starts_all_dirty() {
     assert_eq!(bits, [0xff; PAGES as usize / 8]);
 }
 
-fn pause(guest: &RawGuest) {
-    guest.frontend.get_vring_base(0).unwrap();
-}
-
-fn resume(guest: &RawGuest) {
-    guest.frontend.set_vring_kick(0, &guest.eventfds[0].0).unwrap();
-}
-
 /// Offers a write of `fill`, and returns the used index that will show it done.
 fn begin_write(guest: &RawGuest, fill: u8) -> u16 {
     guest.put(FREE, &header(WRITE, 0));
@@ -110,11 +102,11 @@ fn assert_reads(guest: &RawGuest, fill: u8) {
 fn the_right_to_write_passes_to_the_destination_and_back_and_is_never_shared() {
     let lab = Lab::on_disk();
     serve(&lab, "1M", "");
-    let source = RawGuest::connect(&lab, 1, LOG_ALL);
+    let mut source = RawGuest::connect(&lab, 1, LOG_ALL);
     assert!(source.await_used(0, begin_write(&source, 1)));
     lab.refuses("ublk-crypt open image w -d key --vhost-user far", 5, "in use");
     lab.run("ublk-crypt open image w -d key --vhost-user far --incoming");
-    let destination = RawGuest::connect_to(&lab.path("far"), 1, LOG_ALL);
+    let mut destination = RawGuest::connect_to(&lab.path("far"), 1, LOG_ALL);
     let done = begin_write(&destination, 2);
     assert_waits(&lab, "w", &destination, done);
     lab.refuses("ublk-crypt snapshot w copy", 5, "not the one that writes");
@@ -123,14 +115,14 @@ fn the_right_to_write_passes_to_the_destination_and_back_and_is_never_shared() {
     lab.run("ublk-crypt refresh v; ublk-crypt refresh w");
     assert_reads(&source, 1);
 
-    pause(&source);
+    source.pause();
     assert!(destination.await_used(0, done));
     // A source that is wrongly resumed gets nothing, even from a destination that is paused.
-    pause(&destination);
-    resume(&source);
+    destination.pause();
+    source.start();
     let done = begin_write(&source, 3);
     assert_waits(&lab, "v", &source, done);
-    resume(&destination);
+    destination.start();
     assert_reads(&destination, 2);
     // Unless the migration has failed, and the destination is gone.
     drop(destination);
@@ -146,61 +138,4 @@ fn the_right_to_write_passes_to_the_destination_and_back_and_is_never_shared() {
     drop(destination);
     lab.refuses("ublk-crypt export image out -d key", 5, "in use");
     lab.run("ublk-crypt close w; ublk-crypt export image out -d key");
-}
-
-#[test]
-fn a_request_between_the_removal_and_the_return_of_its_memory_is_served() {
-    let lab = Lab::in_memory();
-    serve(&lab, "1M", "");
-    let mut guest = RawGuest::connect(&lab, 1, LOG_ALL);
-    let data = noise(1, 512);
-    guest.put(FREE, &header(WRITE, 0));
-    guest.put(SEAM, &data);
-    guest.without_upper_region(|guest| {
-        guest.offer(0, &chain(&[(FREE, 16, 0), (SEAM, 512, 0), (FREE + 16, 1, WRITABLE)]), &[0]);
-        std::thread::sleep(Duration::from_millis(100));
-    });
-    assert!(guest.await_used(0, 1) && guest.get(FREE + 16, 1) == [0]);
-    assert!(
-        guest.request(0, READ, 0, 512, WRITABLE) == Some(0) && guest.get(FREE + 4096, 512) == data
-    );
-}
-
-#[test]
-fn the_largest_ring_is_served() {
-    let lab = Lab::in_memory();
-    serve(&lab, "1M", "");
-    let mut device = blkio::Blkio::new("virtio-blk-vhost-user").unwrap();
-    device.set_str("path", lab.path("socket").to_str().unwrap()).unwrap();
-    device.connect().unwrap();
-    device.set_i32("queue-size", 32768).unwrap();
-    let mut queue = device.start().unwrap().queues.remove(0);
-    // The server sleeps in between, so it must have put its event index in the right place.
-    for _ in 0..3 {
-        queue.flush(0, blkio::ReqFlags::empty());
-        let mut limit = Duration::from_secs(30);
-        assert_eq!(
-            queue.do_io(&mut [std::mem::MaybeUninit::uninit()], 1, Some(&mut limit), None).unwrap(),
-            1
-        );
-        std::thread::sleep(Duration::from_millis(20));
-    }
-}
-
-#[test]
-fn status_names_the_client_and_whoever_waits() {
-    let lab = Lab::in_memory();
-    serve(&lab, "1M", "");
-    let (own, first) = (std::process::id(), RawGuest::connect(&lab, 1, 0));
-    let _second = std::os::unix::net::UnixStream::connect(lab.path("socket")).unwrap();
-    let shown = |waiting: &[u32]| {
-        eventually("status shows the clients", || {
-            let status = lab.status("v");
-            (status["client_pid"] == own && status["waiting_pids"] == serde_json::json!(waiting))
-                .then_some(())
-        })
-    };
-    shown(&[own]);
-    drop(first);
-    shown(&[]);
 }

@@ -3,6 +3,7 @@
 mod client;
 mod lab;
 mod model;
+pub mod raw_guest;
 
 pub use client::{Client, Io};
 pub use lab::{Lab, Outcome, program};

@@ -1,16 +1,18 @@
 //! A vhost-user client that writes its own descriptors, so that it can write odd and wrong ones.
 
 use std::fs::File;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use testkit::Lab;
 use vhost::vhost_user::message::{VhostUserHeaderFlag, VhostUserInflight};
 use vhost::vhost_user::{Frontend, VhostUserFrontend};
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
+
+use crate::Lab;
 
 pub const NEXT: u16 = 1;
 pub const WRITABLE: u16 = 2;
@@ -75,6 +77,13 @@ impl RawGuest {
     }
 
     pub fn connect_to(socket: &Path, rings: usize, declined: u64) -> Self {
+        let mut guest = Self::stopped(socket, rings, declined);
+        guest.start();
+        guest
+    }
+
+    /// Connected, as a migration's destination is, with its rings yet to [`start`](Self::start).
+    pub fn stopped(socket: &Path, rings: usize, declined: u64) -> Self {
         let memory = File::from(memfd_create(c"guest", MFdFlags::MFD_CLOEXEC).unwrap());
         memory.set_len(END).unwrap();
         let (mut frontend, features) = Self::negotiate(socket, declined);
@@ -84,9 +93,7 @@ impl RawGuest {
         let eventfds = (0..rings)
             .map(|_| [(); 2].map(|()| EventFd::new(EFD_NONBLOCK).unwrap()).into())
             .collect();
-        let mut guest = Self { frontend, memory, eventfds, inflight, features };
-        guest.start();
-        guest
+        Self { frontend, memory, eventfds, inflight, features }
     }
 
     pub fn reconnect(&mut self, lab: &Lab) {
@@ -120,7 +127,14 @@ impl RawGuest {
         self.frontend.add_mem_region(&self.region(SEAM)).unwrap();
     }
 
-    fn start(&mut self) {
+    /// Stops every ring, as QEMU does when its VM stops.
+    pub fn pause(&mut self) {
+        let rings = 0..self.eventfds.len();
+        rings.clone().for_each(|ring| self.frontend.set_vring_enable(ring, false).unwrap());
+        rings.for_each(|ring| _ = self.frontend.get_vring_base(ring).unwrap());
+    }
+
+    pub fn start(&mut self) {
         self.frontend.set_inflight_fd(&self.inflight.0, self.inflight.1.as_raw_fd()).unwrap();
         self.frontend.set_mem_table(&[self.region(0), self.region(SEAM)]).unwrap();
         for (ring, (kick, call)) in self.eventfds.iter().enumerate() {
@@ -199,18 +213,13 @@ impl RawGuest {
     pub fn await_used(&self, ring: usize, index: u16) -> bool {
         loop {
             let descriptors = [self.eventfds[ring].1.as_raw_fd(), self.frontend.as_raw_fd()];
-            // SAFETY: `self` keeps both open.
-            let descriptors =
-                descriptors.map(|raw| Some(unsafe { std::os::fd::BorrowedFd::borrow_raw(raw) }));
-            match ublk_crypt::sys::first_ready(
-                &descriptors,
-                Some(std::time::Duration::from_secs(30)),
-            )
-            .unwrap()
-            {
-                Some(0) => drop(self.eventfds[ring].1.read()),
-                Some(_) => return false,
-                None => panic!("no notification came"),
+            let mut sources = descriptors.map(|raw| {
+                // SAFETY: `self` keeps both open.
+                PollFd::new(unsafe { BorrowedFd::borrow_raw(raw) }, PollFlags::POLLIN)
+            });
+            assert_ne!(poll(&mut sources, 30_000u16), Ok(0), "no notification came");
+            if self.eventfds[ring].1.read().is_err() && sources[1].any() == Some(true) {
+                return false;
             }
             if self.used_index(ring) == index {
                 return true;
