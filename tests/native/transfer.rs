@@ -72,3 +72,116 @@ fn memory_does_not_grow_with_the_volume() {
     let lab = Lab::on_disk();
     lab.run("format image 1G; ulimit -v 150000; ublk-crypt export image - -d key | wc -c | grep -qx 1073741824");
 }
+
+/// The command that a refusal suggests.
+fn advice(lab: &Lab, script: &str) -> String {
+    let said = lab.outcome(script).stderr;
+    said.split('`').nth(1).unwrap_or_else(|| panic!("no command in {said:?}")).to_owned()
+}
+
+#[test]
+fn import_refuses_what_is_not_a_raw_disk_and_its_advice_works() {
+    let lab = Lab::in_memory();
+    lab.write("plain", noise(1, 1 << 20));
+    lab.run(
+        "format image 16M; cp image before; format luks 1M; ublk-crypt import -q plain luks -d key",
+    );
+    let convert = |options| format!("qemu-img convert -O {options} plain out");
+    for (make, name) in [
+        (convert("qcow2"), "qcow2"),
+        (convert("vmdk"), "VMDK"),
+        (convert("vmdk -o subformat=monolithicFlat"), "VMDK"),
+        (convert("vpc"), "VHD"),
+        (convert("vpc -o subformat=fixed"), "VHD"),
+        (convert("vhdx"), "VHDX"),
+        (convert("vdi"), "VDI"),
+        ("cp luks out".into(), "LUKS"),
+        ("gzip <plain >out".into(), "gzip"),
+        ("xz -0 <plain >out".into(), "xz"),
+        ("zstd <plain >out".into(), "zstd"),
+        ("bzip2 <plain >out".into(), "bzip2"),
+    ] {
+        let file = r#""./-it's a:\$name""#;
+        lab.run(&format!("rm -f back; cp before image; {make}; mv out {file}"));
+        let import = format!("ublk-crypt import -q {file} image -d key");
+        lab.refuses(&import, 1, name);
+        // Only its last sector gives that one away.
+        if !make.contains("fixed") {
+            lab.refuses(&format!("ublk-crypt import -q - image -d key < <(cat {file})"), 1, name);
+        }
+        lab.run("cmp image before");
+
+        let advice = advice(&lab, &import);
+        lab.run(&match advice.starts_with("qemu-img") {
+            true => format!("{advice}; ublk-crypt import -q {file}.raw image -d key"),
+            false => advice.replace("ublk-crypt ", "ublk-crypt -q -d key "),
+        });
+        lab.run(&format!(
+            "ublk-crypt export image back -d key; cmp -n 1M back plain
+             {import} --raw; ublk-crypt export image back -d key; cmp -n $(stat -c %s {file}) back {file}"
+        ));
+    }
+}
+
+#[test]
+fn import_names_the_size_that_it_needs_and_writes_holes_as_zeros() {
+    let lab = Lab::on_disk();
+    lab.run("format image 1M; truncate -s 5000000 holes");
+    let import = "ublk-crypt import -q holes image -d key";
+    let grow = advice(&lab, import);
+    lab.run(&format!("{grow}; truncate -s -4096 image; fails {import}; {grow}; {import}"));
+    lab.run("ublk-crypt export image out -d key; cmp -n 5000000 out holes; [ $(du -k out | cut -f1) -lt 100 ]");
+}
+
+#[test]
+fn the_block_size_follows_a_gpt_and_an_mbr_is_warned_of() {
+    let lab = Lab::in_memory();
+    // The key of fdisk that makes the table, its block size, and the volume's sector size.
+    for (table, block, sector, options, served, warning) in [
+        ("g", 512, 4096, "", 512, false),
+        ("g", 4096, 512, "", 4096, false),
+        ("g", 4096, 4096, "", 4096, false),
+        ("g", 512, 4096, "--logical-block-size 4096", 4096, false),
+        ("o", 512, 4096, "", 4096, true),
+        ("o", 512, 512, "", 512, false),
+    ] {
+        lab.run(&format!(
+            r"rm -f disk image; truncate -s 8M disk; printf '{table}\nn\n\n\n\n\nw\n' | fdisk -b {block} disk
+              format image 8M --sector-size {sector}"
+        ));
+        let said = lab.run("cat disk | ublk-crypt import -q - image -d key 2>&1");
+        assert_eq!(said.contains("--logical-block-size 512"), warning, "{said}");
+        lab.run(&format!("ublk-crypt open image v -d key --vhost-user socket {options}"));
+        let alignment = crate::connect(&lab).device.get_i32("request-alignment").unwrap();
+        assert_eq!(alignment, served, "{table} {block} {sector} {options}");
+        lab.run("ublk-crypt close v");
+    }
+}
+
+#[test]
+fn an_export_that_fails_leaves_the_earlier_one() {
+    let lab = Lab::on_disk();
+    lab.run("format image 4M; mkdir out; echo earlier >out/file; chmod 644 out/file; ln -s out/file link");
+    let export = "ublk-crypt export image link -d key";
+    for fault in ["pwrite64:error=ENOSPC:when=3", "pwrite64:signal=INT:when=3", "fsync:error=EIO"] {
+        lab.run(&format!("fails strace -o /dev/null -e inject={fault} {export}"));
+        assert_eq!(lab.run("ls -A out; cat out/file"), "file\nearlier", "{fault}");
+    }
+    assert_eq!(
+        lab.run(&format!("{export}; test -L link; stat -c '%s %a' out/file")),
+        "4194304 600"
+    );
+    // Whoever passed a descriptor reads through it afterwards.
+    lab.run("exec 3<>held; ublk-crypt export image /dev/fd/3 -d key; cmp /dev/fd/3 out/file");
+    lab.refuses("ln -s circle circle; ublk-crypt export image circle -d key", 1, "cannot create");
+}
+
+#[test]
+fn the_manual_encrypts_a_vm_disk() {
+    let lab = Lab::on_disk();
+    lab.write("plain", noise(1, 3 << 20));
+    lab.run("qemu-img convert -O qcow2 plain vm.qcow2");
+    lab.run(testkit::example(include_str!("../../docs/backup.md"), "Encrypting a VM's disk"));
+    let mut client = testkit::Client::new(&lab.path("vm.sock"));
+    assert!(client.capacity() == 3 << 20 && client.read(0, 3 << 20).unwrap() == lab.read("plain"));
+}

@@ -136,3 +136,23 @@ fn the_log_names_memory_that_is_not_shared_and_a_second_client() {
     lab.run("await grep 'share=on' trace; ublk-crypt close --force v");
     keeper.wait().unwrap();
 }
+
+#[test]
+fn the_manual_shares_a_base_between_readers_and_no_writer() {
+    let lab = Lab::in_memory();
+    lab.write("plain", noise(1, 4096));
+    lab.run("format base.img 1M; ublk-crypt import -q plain base.img -d key");
+    let page = include_str!("../../docs/virtual-machines.md");
+    lab.run(testkit::example(page, "A base image for several VMs"));
+    let connect = |socket| testkit::Client::connect(&lab.path(socket), 4096, false, true).unwrap();
+    for mut client in ["base-1.sock", "base-2.sock"].map(connect) {
+        assert!(client.read(0, 4096).unwrap() == lab.read("plain"));
+    }
+    for option in ["", "--incoming"] {
+        lab.refuses(
+            &format!("ublk-crypt open base.img w -d key --vhost-user w {option}"),
+            5,
+            "in use",
+        );
+    }
+}

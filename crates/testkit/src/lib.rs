@@ -1,11 +1,13 @@
 //! What the end-to-end tests and the benchmarks share.
 
 mod client;
+mod instants;
 mod lab;
 mod model;
 pub mod raw_guest;
 
 pub use client::{Client, Io};
+pub use instants::assert_snapshots_are_instants;
 pub use lab::{Lab, Outcome, program};
 
 pub use model::{Model, Progress};
@@ -43,6 +45,13 @@ pub fn seal_luks2(copy: &mut [u8]) {
     copy[448..512].fill(0);
     let checksum = sha2::Sha256::digest(&copy);
     copy[448..480].copy_from_slice(&checksum);
+}
+
+/// The first block of code under a heading of a page of the manual.
+#[track_caller]
+pub fn example<'a>(page: &'a str, heading: &str) -> &'a str {
+    let section = page.split_once(&format!("# {heading}\n")).expect("the heading exists").1;
+    section.split("```").nth(1).and_then(|block| block.split_once('\n')).expect("it has code").1
 }
 
 pub fn contains(haystack: &[u8], needle: &[u8]) -> bool {

@@ -73,6 +73,9 @@ Examples:
     Import {
         file: PathBuf,
         device: PathBuf,
+        /// Take the bytes as they are, even if they look like a VM image, LUKS or a compressed file
+        #[arg(long)]
+        raw: bool,
         #[command(flatten)]
         unlock: UnlockArgs,
     },

@@ -42,7 +42,9 @@ fn dispatch(command: Command) -> Result<()> {
         Command::Control(command) => command.run(),
         Command::Inspect { device, header, json } => inspect::run(&device, header.as_deref(), json),
         Command::Export { device, file, unlock } => transfer::export(&device, &file, &unlock),
-        Command::Import { file, device, unlock } => transfer::import(&file, &device, &unlock),
+        Command::Import { file, device, raw, unlock } => {
+            transfer::import(&file, &device, raw, &unlock)
+        }
         Command::Add(arguments) => ublksrv::add(arguments),
         Command::Recover(arguments) => ublksrv::recover(arguments),
         Command::List { number } => ublksrv::list(number),

@@ -35,8 +35,8 @@ pub struct OpenArgs {
     /// `suspend` are then refused
     #[arg(long, conflicts_with = "vhost_user")]
     pub no_recovery: bool,
-    /// The block size to advertise [default: the LUKS sector size]. What is laid out with a
-    /// smaller one may not mount under dm-crypt
+    /// The block size to advertise [default: that of the disk's GPT, or else the LUKS sector size].
+    /// What is laid out with one smaller than the sector may not mount under dm-crypt
     #[arg(long, value_name = "BYTES", value_parser = block_size())]
     pub logical_block_size: Option<u32>,
     /// Serve a virtual machine on this socket, in place of making a block device

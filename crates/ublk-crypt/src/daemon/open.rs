@@ -21,7 +21,7 @@ use crate::frontend::{Clients, Properties, Tuning};
 use crate::luks::{Header, VolumeKey};
 use crate::sys::file::FileId;
 use crate::sys::retry_until_ok;
-use crate::volume::{Claimed, Location, Policy, Shared, Store, header};
+use crate::volume::{Claimed, Location, PartitionTable, Policy, Shared, Store, header};
 
 #[derive(Clone)]
 pub struct Plan {
@@ -154,9 +154,22 @@ fn lift_file_size_limit(claimed: &Claimed) -> Result<()> {
     }
 }
 
+/// With any other block size than its GPT's, a disk shows no partitions.
+fn block_size_of(claimed: &Claimed, key: &VolumeKey) -> Result<u32> {
+    Ok(match PartitionTable::read(&claimed.unlock(key)?) {
+        Some(PartitionTable::Gpt { block_size })
+            if claimed.size.is_multiple_of(block_size.into()) =>
+        {
+            block_size
+        }
+        _ => claimed.geometry.sector_size,
+    })
+}
+
 fn create(plan: &Plan, claimed: Claimed, key: &VolumeKey) -> Result<Handoff> {
     let Claimed { store, header, geometry, size, .. } = &claimed;
-    let logical_block_size = plan.logical_block_size.unwrap_or(geometry.sector_size);
+    let logical_block_size =
+        plan.logical_block_size.map_or_else(|| block_size_of(&claimed, key), Ok)?;
     let access =
         store.best_access(geometry.data_offset, plan.frontend.granularity(logical_block_size));
     let fingerprint = header.check_supported()?.value.clone();

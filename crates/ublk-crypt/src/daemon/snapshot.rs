@@ -6,7 +6,6 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
@@ -24,8 +23,9 @@ use super::volume_info::{State, VolumeInfo};
 use crate::error::IoContext;
 use crate::luks::Header;
 use crate::sys::file::path_of;
+use crate::sys::output::create_unnamed;
 use crate::sys::{Fd, retry_for};
-use crate::volume::{StoreCopy, WriteLogReader, header, open_disk};
+use crate::volume::{Kind, Shared, StoreCopy, WriteLogReader, header, open_disk};
 
 /// `header_target` is for a copy of a detached header. `progress` is told the bytes done, and in all.
 pub fn snapshot(
@@ -57,14 +57,10 @@ pub fn snapshot(
             done = range.end;
             shared.copied_up_to.fetch_max(done, SeqCst);
             copy.copy(range)?;
-            if !log.replay(|position, change| copy.apply(position, change))? {
-                return Err(Error::SnapshotBroken(
-                    "the server ended, or the destination kept its clients waiting",
-                ));
-            }
+            replay(&mut log, &copy)?;
             progress(done, copy.size());
         }
-        Ok(())
+        Ok::<_, Error>(())
     };
     let store_size = crate::luks::Source::size(&store)?.min(file.metadata()?.len());
     // cryptsetup may be changing a key.
@@ -72,6 +68,7 @@ pub fn snapshot(
         copy_up_to(record.geometry.data_offset.min(store_size))
     })??;
     copy_up_to(store_size)?;
+    replay_writes_in_flight(&mut log, &copy, &shared)?;
     drop(log);
     if shared.halted.load(Relaxed) || shared.size() != size {
         return Err(Error::SnapshotBroken("the volume failed or was resized"));
@@ -81,6 +78,7 @@ pub fn snapshot(
     }
     // Flushed first, so that the header does not appear without its data.
     file.sync_all().doing("cannot flush the snapshot")?;
+    header_target.into_iter().chain([target]).try_for_each(check_absent)?;
     header_copy
         .into_iter()
         .chain([file])
@@ -92,13 +90,37 @@ pub fn snapshot(
     }))
 }
 
-/// The file has no name until it is committed.
+fn check_absent(path: &Path) -> Result<()> {
+    path.symlink_metadata().map_or(Ok(()), |_| Err(Error::TargetExists(path.into())))
+}
+
 fn create(path: &Path) -> Result<AtomicWriteFile> {
-    if path.symlink_metadata().is_ok() {
-        return Err(Error::TargetExists(path.into()));
+    check_absent(path)?;
+    Ok(create_unnamed(path).doing(format_args!("cannot create {}", path.display()))?)
+}
+
+fn replay(log: &mut WriteLogReader, copy: &StoreCopy) -> Result<()> {
+    let broken = "the server ended, or the destination kept its clients waiting";
+    let is_open = log.replay(|position, change| copy.apply(position, change))?;
+    is_open.then_some(()).ok_or(Error::SnapshotBroken(broken))
+}
+
+/// The copy may have read half of a write that is still in flight. The log will have all of it.
+fn replay_writes_in_flight(
+    log: &mut WriteLogReader,
+    copy: &StoreCopy,
+    shared: &Shared,
+) -> Result<()> {
+    let writes = || shared.threads.iter().map(|thread| thread.progress(Kind::Write));
+    let begun: Vec<_> = writes().map(|it| it.finished + it.in_flight).collect();
+    loop {
+        let ended = writes().zip(&begun).all(|(now, &begun)| now.finished >= begun);
+        replay(log, copy)?;
+        if ended {
+            return Ok(());
+        }
+        std::thread::sleep(Duration::from_millis(1));
     }
-    let file = AtomicWriteFile::options().read(true).mode(0o600).open(path);
-    Ok(file.doing(format_args!("cannot create {}", path.display()))?)
 }
 
 fn check_header(volume: &VolumeInfo, copy: &File, path: &Path) -> Result<()> {

@@ -36,7 +36,9 @@ pub enum Error {
         "this kernel cannot resize a live ublk device; the new size will show after `close` and `open`"
     )]
     CannotResize,
-    #[error("the input is larger than the volume; only its first {0} bytes were written")]
+    #[error(
+        "the input is larger than the volume, and only its first {0} bytes were written; grow the volume by the rest, which `wc -c` can count, and import it again"
+    )]
     InputTooLarge(u64),
     #[error(transparent)]
     Engine(#[from] xts_engine::Error),

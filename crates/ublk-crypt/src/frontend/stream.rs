@@ -1,6 +1,6 @@
 //! `export` and `import`: plaintext to or from a file or pipe, front to back.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 
 use super::error::{Error, Result};
 use crate::error::IoContext;
@@ -79,11 +79,10 @@ impl<'a> Pipeline<'a> {
     }
 }
 
-/// Writes all of the volume's plaintext to `output`, telling `progress` the bytes done so far.
+/// Passes all of the volume's plaintext to `deliver`, a chunk and its offset at a time.
 pub fn export(
     volume: &Volume,
-    mut output: impl Write,
-    mut progress: impl FnMut(u64),
+    mut deliver: impl FnMut(&[u8], u64) -> io::Result<()>,
 ) -> Result<()> {
     // The page cache reads ahead of a sequential reader, and may already hold the data.
     let mut pipeline = Pipeline::new(volume, Access::Inline)?;
@@ -91,10 +90,7 @@ pub fn export(
     for offset in (0..size).step_by(pipeline.chunk) {
         let len = (size - offset).min(pipeline.chunk as u64);
         pipeline.run_alone(0, Op::Read, offset, len)?;
-        output
-            .write_all(&pipeline.queue.buffer(0)[..len as usize])
-            .doing("cannot write the output")?;
-        progress(offset + len);
+        deliver(&pipeline.queue.buffer(0)[..len as usize], offset)?;
     }
     Ok(())
 }

@@ -14,6 +14,9 @@ use serde::{Deserialize, Serialize};
 
 use super::wait::retry_for;
 
+/// The most that an ordinary user may ask of a pipe.
+pub const LARGEST_PIPE: usize = 1 << 20;
+
 /// What a path leads to, whichever name or device node was used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FileId {

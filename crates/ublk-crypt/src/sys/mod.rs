@@ -4,6 +4,7 @@ pub mod cpus;
 mod descriptor;
 pub mod file;
 pub mod mounts;
+pub mod output;
 mod path;
 pub mod process;
 mod wait;

@@ -1,15 +1,20 @@
 //! A volume that is ours alone and fit to serve, but not yet unlocked.
 
+use std::borrow::Borrow;
 use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
+use xts_engine::Backend;
 
 use super::error::{Error, Result};
 use super::geometry::Geometry;
 use super::guard::ReencryptionGuard;
 use super::header;
+use super::shared::Shared;
 use super::store::{Store, locate};
-use crate::luks::{Header, Reencryption};
+use super::unlocked::{Policy, Volume};
+use crate::luks::{Header, Reencryption, VolumeKey};
 use crate::sys::ExactPath;
 use crate::sys::file::FileId;
 
@@ -67,5 +72,14 @@ impl Claimed {
             return Err(Error::UnguardedReencryption);
         }
         Ok(Self { store, guard, header, geometry, size })
+    }
+
+    /// For use in this process alone.
+    pub fn unlock(&self, key: impl Borrow<VolumeKey>) -> Result<Volume> {
+        let shared = Shared::private()?;
+        shared.size.store(self.size, Relaxed);
+        let policy = Policy { read_only: self.store.read_only, allow_discards: false };
+        let store = self.store.clone();
+        Volume::new(store, self.geometry, policy, shared, key.borrow(), Backend::fastest())
     }
 }

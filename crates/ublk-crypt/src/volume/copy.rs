@@ -14,14 +14,14 @@ use super::store::Access;
 use super::write_log::Change;
 use crate::error::IoContext;
 use crate::luks::Source;
-use crate::sys::file::{clone_range, path_of, start_writeback};
+use crate::sys::file::{clone_range, path_of};
+use crate::sys::output::{Writeback, write_sparsely};
 
 /// Suits O_DIRECT and cloning on any filesystem.
 const BLOCK: u64 = 4096;
 const COPY_STEP: usize = 1 << 20;
 /// The store's writers wait while a range is cloned.
 const CLONE_STEP: u64 = 16 << 20;
-const WRITEBACK_STEP: u64 = 8 << 20;
 
 pub struct StoreCopy<'a> {
     source: File,
@@ -30,7 +30,7 @@ pub struct StoreCopy<'a> {
     buffer: MmapMut,
     /// Until the filesystem refuses.
     cloning: bool,
-    written_back: u64,
+    writeback: Writeback,
 }
 
 impl<'a> StoreCopy<'a> {
@@ -46,7 +46,7 @@ impl<'a> StoreCopy<'a> {
             size,
             buffer: MmapMut::map_anon(COPY_STEP)?,
             cloning: true,
-            written_back: 0,
+            writeback: Writeback::default(),
         })
     }
 
@@ -81,11 +81,7 @@ impl<'a> StoreCopy<'a> {
             self.copy_step(start, len)?;
             start = self.next_data(start + len as u64).max(start + len as u64);
         }
-        if range.end >= self.written_back + WRITEBACK_STEP {
-            // The disk works while we read on. Any error comes up again at the end.
-            let _ = start_writeback(self.target, self.written_back, range.end - self.written_back);
-            self.written_back = range.end;
-        }
+        self.writeback.advance(self.target, range.end);
         Ok(())
     }
 
@@ -100,21 +96,7 @@ impl<'a> StoreCopy<'a> {
             .doing("cannot read the backing store")?;
         }
         // Ciphertext is never all zeros, so such a block is a hole, and stays one.
-        let blocks: Vec<_> = buffer[..len]
-            .chunks(BLOCK as usize)
-            .map(|block| *block == [0; BLOCK as usize])
-            .collect();
-        let mut at = 0;
-        for run in blocks.chunk_by(bool::eq) {
-            let end = len.min(at + run.len() * BLOCK as usize);
-            if !run[0] {
-                self.target
-                    .write_all_at(&buffer[at..end], start + at as u64)
-                    .doing("cannot write the snapshot")?;
-            }
-            at = end;
-        }
-        Ok(())
+        write_sparsely(self.target, &buffer[..len], start).doing("cannot write the snapshot")
     }
 
     /// Follows a change to a part that has been copied.

@@ -16,10 +16,9 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::shared::State;
+use crate::sys::file::LARGEST_PIPE;
 use crate::sys::{Fd, hangs_up_within};
 
-/// The most that an ordinary user may ask of a pipe.
-const CAPACITY: usize = 1 << 20;
 const LONGEST_ENTRY: usize = 256 << 10;
 /// A snapshot that keeps a client waiting this long is given up.
 const LONGEST_WAIT_MS: u16 = 2000;
@@ -128,8 +127,8 @@ impl WriteLogReader {
     pub fn new() -> io::Result<(Self, OwnedFd)> {
         let (pipe, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
         // A smaller one only makes clients wait more often.
-        let _ = fcntl(&pipe, FcntlArg::F_SETPIPE_SZ(CAPACITY as i32));
-        let buffer = vec![0; CAPACITY + HEADER + LONGEST_ENTRY];
+        let _ = fcntl(&pipe, FcntlArg::F_SETPIPE_SZ(LARGEST_PIPE as i32));
+        let buffer = vec![0; LARGEST_PIPE + HEADER + LONGEST_ENTRY];
         Ok((Self { pipe: pipe.into(), buffer, filled: 0 }, writer))
     }
 
