@@ -51,7 +51,7 @@ fn writes_wait_for_space_while_reads_are_served() {
             client.wait(&mut ended).unwrap();
         }
         assert!(ended.iter().all(|&(_, succeeded)| succeeded) && client.request(Io::Flush, 0, 0));
-        assert!(client.read(1 << 20, data.len()).unwrap() == data);
+        assert!(client.read(1 << 20, data.len()).unwrap() == data, "{mount}");
         eventually("the reason goes", || {
             (!lab.status("v")["reason"].to_string().contains("wait")).then_some(())
         });

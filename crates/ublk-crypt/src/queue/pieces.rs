@@ -1,6 +1,7 @@
 //! Reads and writes, a buffer at a time.
 
 use std::slice;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
 use io_uring::opcode;
@@ -52,6 +53,9 @@ impl Queue<'_> {
         if self.config.access == Access::Inline {
             let outcome = self.transfer_inline(op, piece.offset, data);
             self.retire_piece(buffer, outcome);
+        } else if op != Op::Read && self.volume.shared.waiting_for_space.load(Relaxed) != 0 {
+            let outcome = self.write_alone(piece.offset, data);
+            self.retire_piece(buffer, outcome);
         } else {
             self.backlog.sent_to_store(len);
             self.queue_transfer(buffer);
@@ -70,6 +74,18 @@ impl Queue<'_> {
             (data, position) = (&mut data[count..], position + count as i64);
         }
         Ok(())
+    }
+
+    /// For a store that is full. Space that ext4 has just freed cannot be used until its journal
+    /// commits. Until then Linux 7.3 can end one direct write by zeroing those in flight beside it.
+    #[cold]
+    fn write_alone(&self, offset: DataOffset, data: &mut [u8]) -> Outcome {
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let _turn = ONE_AT_A_TIME.lock();
+        self.transfer_inline(Op::Write, offset, data)?;
+        let committed = nix::unistd::fdatasync(&self.store);
+        self.volume.shared.flush_failed.fetch_or(committed.is_err(), Relaxed);
+        committed
     }
 
     /// Queues whatever part of the piece has not been transferred.
