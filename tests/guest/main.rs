@@ -10,10 +10,12 @@ mod interop;
 mod launcher;
 mod lifecycle;
 mod memory;
+mod migration;
 mod namespaces;
 mod plugin;
 mod recovery;
 mod shortages;
+mod snapshots;
 mod stalls;
 mod systemd;
 mod ublksrv;
@@ -45,7 +47,7 @@ fn linux_6_12() {
 
 #[test]
 fn linux_backports() {
-    boot(&["--kernel", "backports"], &[ON_EVERY_KERNEL, &["full_store::"]].concat());
+    boot(&["--kernel", "backports"], &[ON_EVERY_KERNEL, &["full_store::", "snapshots::"]].concat());
 }
 
 #[test]
