@@ -2,17 +2,13 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::net::Shutdown;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileTypeExt;
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, bind, connect, socket};
-
 use super::error::{Error, Result};
 use crate::secret::keyring;
+use crate::unlock::connect_as;
 use crate::volumes::{self, Key, Label};
 
 /// Less than the two minutes that engines wait, so that they hear why.
@@ -55,7 +51,13 @@ impl Keys {
 
 /// Connects, and reads to the end.
 fn ask(path: &Path, volume: &Label) -> Result<Key, volumes::Error> {
-    let answer = connect_for(volume, path).map_err(Into::into).and_then(Key::read);
+    let connect = |volume| connect_as(path, volume, Some(SOCKET_TIMEOUT));
+    let stream = match connect(Some(&**volume)) {
+        // The longest names do not fit in an address, and go without one.
+        Err(error) if error.kind() == ErrorKind::InvalidFilename => connect(None),
+        other => other,
+    };
+    let answer = stream.map_err(Into::into).and_then(Key::read);
     answer.map_err(|error| match error {
         volumes::Error::Io(error) if error.kind() == ErrorKind::WouldBlock => {
             let seconds = SOCKET_TIMEOUT.as_secs();
@@ -63,21 +65,4 @@ fn ask(path: &Path, volume: &Label) -> Result<Key, volumes::Error> {
         }
         error => error,
     })
-}
-
-/// As with crypttab, our own address tells the service which volume the key is for.
-fn connect_for(volume: &Label, path: &Path) -> io::Result<UnixStream> {
-    let own = socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
-    let stream = UnixStream::from(own);
-    stream.set_read_timeout(Some(SOCKET_TIMEOUT))?;
-    // This also limits the wait for a place in the service's backlog.
-    stream.set_write_timeout(Some(SOCKET_TIMEOUT))?;
-    let unique = nix::sys::stat::fstat(&stream)?.st_ino;
-    // The longest names do not fit in an address, and go without one.
-    if let Ok(name) = UnixAddr::new_abstract(format!("{unique:x}/cryptsetup/{volume}").as_bytes()) {
-        bind(stream.as_raw_fd(), &name)?;
-    }
-    connect(stream.as_raw_fd(), &UnixAddr::new(path)?)?;
-    stream.shutdown(Shutdown::Write)?;
-    Ok(stream)
 }

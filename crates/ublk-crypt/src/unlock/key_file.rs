@@ -2,20 +2,14 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
-use std::net::Shutdown;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, bind, connect, socket};
-
 use super::error::{Error, Result};
+use super::key_service::connect_as;
 use crate::luks::KEY_FILE_LIMIT;
 use crate::secret::Secret;
-
-/// The longest name in the abstract namespace of sockets.
-const LONGEST_ADDRESS: usize = 107;
 
 /// The part of a key file that is the key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -33,7 +27,7 @@ impl Extent {
         let open = || -> io::Result<_> {
             let found = path.metadata()?;
             let file = match found.file_type().is_socket() {
-                true => connect_as(path, volume)?,
+                true => OwnedFd::from(connect_as(path, volume, None)?).into(),
                 false => File::open(path)?,
             };
             Ok((file, found.is_file().then_some(found.len())))
@@ -84,24 +78,6 @@ fn discard(source: &mut File, count: u64) -> io::Result<u64> {
     let mut rest = source.take(count);
     while rest.read(&mut scratch)? > 0 {}
     Ok(count - rest.limit())
-}
-
-/// A key service learns which key is wanted from our address, as crypttab(5) describes.
-fn connect_as(path: &Path, volume: Option<&str>) -> io::Result<File> {
-    let client = socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
-    if let Some(volume) = volume {
-        // The inode number of a socket is unique, so no other client has this address.
-        let unique = nix::sys::stat::fstat(&client)?.st_ino;
-        let address = format!("{unique:x}/cryptsetup/{volume}");
-        if address.len() > LONGEST_ADDRESS {
-            return Err(io::Error::other("the volume's name is too long for a socket's address"));
-        }
-        bind(client.as_raw_fd(), &UnixAddr::new_abstract(address.as_bytes())?)?;
-    }
-    connect(client.as_raw_fd(), &UnixAddr::new(path)?)?;
-    let stream = UnixStream::from(client);
-    stream.shutdown(Shutdown::Write)?;
-    Ok(OwnedFd::from(stream).into())
 }
 
 /// Removes a regular file, and overwrites its bytes unless they have another name.
