@@ -225,3 +225,21 @@ fn a_killed_grow_is_finished_by_repeating_it() {
         killed
     });
 }
+
+#[test]
+#[ignore = "runs in the guest"]
+fn a_snapshot_of_a_volume_in_use_is_clean_and_has_what_was_only_cached() {
+    let lab = lab_with_saved_volume();
+    let _plugin = Plugin::start(&lab, "");
+    let data = mount("v", "a");
+    lab.run(&format!(
+        "until [ -e stop ]; do head -c 64k /dev/zero >{data}/busy; rm {data}/busy; done &
+         echo cached >{data}/new; ublk-crypt volume snapshot v copy {FOLDERS}; touch stop; wait $!
+         cryptsetup open -r volumes/copy/volume.luks dm -d key; trap 'cryptsetup close dm' EXIT
+         dumpe2fs -h /dev/mapper/dm >super; fails grep needs_recovery super; e2fsck -fn /dev/mapper/dm
+         debugfs -R 'cat _data/new' /dev/mapper/dm | grep cached"
+    ));
+    lab.refuses(&format!("ublk-crypt volume snapshot v copy {FOLDERS}"), 5, "exists already");
+    lab.run(&format!("grep kept {}/file", mount("copy", "b")));
+    by_id("Unmount", "copy", "b").and(by_id("Unmount", "v", "a")).unwrap();
+}

@@ -12,7 +12,7 @@ use crate::failure::{Exit, Result};
 use crate::volumes::{Catalog, Config, Cryptsetup, Label, Linux, Size};
 
 const RUNTIME_DIR: &str = "/run/ublk-crypt-plugin";
-/// Where `volume grow` and `rekey` find the credentials of the running plugin.
+/// Where `ublk-crypt volume` finds the credentials of the running plugin.
 const UNIT_CREDENTIALS: &str = "/run/credentials/ublk-crypt-plugin.service";
 
 #[derive(Args)]
@@ -79,6 +79,12 @@ enum Change {
     Grow { name: Label, size: Size },
     /// Add the key named KEY, test it, and then remove the old one
     Rekey { name: Label, key: Label },
+    /// Make the volume NEW-NAME a copy of another, which may be in use
+    Snapshot {
+        name: Label,
+        #[arg(value_name = "NEW-NAME")]
+        new_name: Label,
+    },
     /// Say which ENGINE owns a volume, and so may remove it: docker or podman
     Assign { name: Label, engine: Engine },
 }
@@ -103,6 +109,14 @@ pub fn change(arguments: VolumeArgs) -> Result<()> {
                 tell(&format!(
                     "{name} has a new key, and the old key {old} may still open it, but is not \
                      available; use cryptsetup luksKillSlot"
+                ));
+            }
+        }
+        Change::Snapshot { name, new_name } => {
+            if let Some(key) = plugin.snapshot(&name, &new_name)? {
+                tell(&format!(
+                    "the key {key} is not available, so {new_name} will replay its journal when it \
+                     is first mounted"
                 ));
             }
         }

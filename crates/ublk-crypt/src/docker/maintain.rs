@@ -3,7 +3,7 @@
 use super::engine::{Engine, OWNER};
 use super::error::Result;
 use super::plugin::Plugin;
-use crate::volumes::{Label, Rekey, Size};
+use crate::volumes::{self, Label, Rekey, Size};
 
 impl Plugin {
     /// Returns whether the filesystem has grown too. If not, it does when it is next mounted.
@@ -29,6 +29,24 @@ impl Plugin {
             (old(Some(&metadata.settings.key))?, old(metadata.retired_key.as_ref())?);
         let (current, retired) = (current.as_ref(), retired.as_ref());
         Ok(volume.rekey(Rekey { name: key, new: &new, current, retired })?)
+    }
+
+    /// Returns the key's name if it is not available, so that the copy's journal was not replayed.
+    pub fn snapshot(&self, name: &Label, new_name: &Label) -> Result<Option<Label>> {
+        self.check_exists(name)?;
+        if name == new_name {
+            return Err(volumes::Error::Exists(name.clone()).into());
+        }
+        // In one order, or two commands could wait for each other.
+        let first = self.catalog.lock(name.min(new_name))?;
+        let second = self.catalog.lock(name.max(new_name))?;
+        let (source, copy) = if name < new_name { (first, second) } else { (second, first) };
+        let settings = source.metadata()?.settings;
+        // A service may hold a key for each volume, and the copy has the source's.
+        let key = self.keys.find(&settings.key, name)?;
+        let missing = key.is_none().then(|| settings.key.clone());
+        copy.snapshot_of(&source, settings, key.as_ref())?;
+        Ok(missing)
     }
 
     pub fn assign(&self, name: &Label, owner: Engine) -> Result<()> {

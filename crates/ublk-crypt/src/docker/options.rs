@@ -61,7 +61,7 @@ impl Given {
         };
         Ok(Format {
             size: self.take("size", str::parse)?.unwrap_or(DEFAULT_SIZE),
-            fs: self.take("fs", str::parse)?.unwrap_or(Filesystem::Ext4),
+            fs: self.take("fs", str::parse)?.or(Some(Filesystem::Ext4)),
             uid: self.take("uid", id)?.unwrap_or(0),
             gid: self.take("gid", id)?.unwrap_or(0),
             mode: self.take("mode", mode)?.unwrap_or(0o755),
@@ -85,7 +85,7 @@ pub(super) fn parse(
     if let Some(name) = given.0.into_keys().next() {
         return Err(match origin {
             Origin::Adopted(_) => Error::NotWithAdopt(name),
-            Origin::Created(_) => Error::UnknownOption(name),
+            _ => Error::UnknownOption(name),
         });
     }
     let key = key.ok_or(Error::NoKeyNamed)?;

@@ -72,7 +72,7 @@ fn status(plugin: &Plugin, name: &Label) -> Result<Value> {
         "file": plugin.catalog.image(name)?.to_string_lossy(),
         "key": metadata.settings.key,
         "size": metadata.filesystem_size,
-        "adopted": metadata.settings.format().is_none(),
+        "adopted": metadata.settings.is_adopted(),
         "owner": Engine::owning(&metadata.settings).map(|owner| owner.to_string()),
         "unlocked": plugin.catalog.device(name)?.is_some(),
     }))

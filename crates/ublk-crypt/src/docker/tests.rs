@@ -223,3 +223,21 @@ fn what_a_killed_mount_or_unmount_left_unlocked_is_locked_again() {
         assert!(served.host.is_idle(), "{nth}");
     }
 }
+
+#[test]
+fn a_snapshot_belongs_to_the_same_engine_and_says_when_it_lacked_the_key() {
+    let served = Served::new(PODMAN);
+    let snapshot = |name: &str, new_name: &str| {
+        served.plugin.snapshot(&name.parse().unwrap(), &new_name.parse().unwrap())
+    };
+    assert_eq!(snapshot("v", "a").unwrap(), None);
+    served.host.shell("rm keys/prod");
+    assert_eq!(snapshot("v", "z").unwrap().as_deref(), Some("prod"));
+    for (name, new_name, cause) in
+        [("v", "v", "exists"), ("a", "v", "exists"), ("b", "c", "no such")]
+    {
+        assert!(snapshot(name, new_name).unwrap_err().to_string().contains(cause));
+    }
+    assert_eq!(served.plugin.list(Some(Engine::Podman)).unwrap().len(), 3);
+    assert!(served.plugin.list(Some(Engine::Docker)).unwrap().is_empty());
+}

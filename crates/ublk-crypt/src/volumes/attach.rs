@@ -42,6 +42,9 @@ impl VolumeLock<'_> {
     /// containers get. The filesystem is grown if the device has.
     pub fn mount(&self, extra: &MountOptions) -> Result<PathBuf> {
         let mut metadata = self.metadata()?;
+        if metadata.settings.is_raw() {
+            return Err(Error::Raw(self.name.clone()));
+        }
         let (device, mount_point) = (self.working_device()?, self.mount_point());
         // Btrfs has a number of its own, under major 0.
         let is_live = |number| Some(number) == device.number || major(number) == 0;
@@ -94,9 +97,9 @@ impl VolumeLock<'_> {
     pub(super) fn fill(&self, device: &Device) -> Result<()> {
         let mut metadata = self.metadata()?;
         let size = Some(Size(device.size));
-        match metadata.settings.format() {
-            Some(format) if metadata.filesystem_size < size => {
-                self.host().grow_filesystem(format.fs, &device.path, &self.mount_point())?;
+        match metadata.settings.filesystem() {
+            Some(fs) if metadata.filesystem_size < size => {
+                self.host().grow_filesystem(fs, &device.path, &self.mount_point())?;
                 metadata.filesystem_size = size;
                 metadata.save(&self.folder())
             }
@@ -130,10 +133,11 @@ impl VolumeLock<'_> {
         let discard = settings.discard.then_some("discard").into_iter();
         let options: Vec<_> =
             discard.chain(settings.mount_options.iter()).chain(extra.iter()).collect();
-        self.host().mount(device, mount_point, settings.format().map(|format| format.fs), &options)
+        self.host().mount(device, mount_point, settings.filesystem(), &options)
     }
 
-    fn working_device(&self) -> Result<Device> {
+    /// An error unless the volume is unlocked, and its I/O is being served.
+    pub fn working_device(&self) -> Result<Device> {
         match self.device()? {
             Some(device) if matches!(device.state, State::Active | State::Recovering) => Ok(device),
             Some(device) => Err(self.unavailable(device)),

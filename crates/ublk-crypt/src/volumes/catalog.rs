@@ -1,19 +1,21 @@
 //! Which volumes exist, and the lock that every change to one is made under.
 
 use std::fs::{self, File, TryLockError};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use super::cryptsetup::Cryptsetup;
+use super::cryptsetup::{Cryptsetup, HEADER_SIZE};
 use super::error::{Error, Result};
 use super::files::{labels_in, private_folder};
 use super::host::{Device, Host};
 use super::label::Label;
 use super::metadata::{IMAGE, Metadata};
 use super::mount_table::MountTable;
+use super::size::Size;
 use crate::daemon::Name;
 use crate::error::IoContext;
+use crate::sys::file::is_still_at;
 
 /// However many containers start at once, only this many keys are derived at a time.
 const DERIVATIONS: usize = 4;
@@ -57,25 +59,35 @@ impl Catalog {
     }
 
     pub fn lock(&self, name: &Label) -> Result<VolumeLock<'_>> {
-        let volume = self.unheld_lock(name)?;
-        volume.file.lock()?;
-        Ok(volume)
+        Ok(self.take_lock(name, |file| file.lock().map_err(TryLockError::Error))?)
     }
 
     /// `None` if someone else is changing the volume.
     pub fn try_lock(&self, name: &Label) -> Result<Option<VolumeLock<'_>>> {
-        let volume = self.unheld_lock(name)?;
-        match volume.file.try_lock() {
-            Ok(()) => Ok(Some(volume)),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => Err(error.into()),
+        match self.take_lock(name, File::try_lock) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+            other => Ok(Some(other?)),
         }
     }
 
-    fn unheld_lock(&self, name: &Label) -> Result<VolumeLock<'_>> {
-        let path = self.config.runtime_dir.join("locks").join(&**name);
-        let file = File::create(&path).doing(path.display())?;
-        Ok(VolumeLock { catalog: self, name: name.clone(), file })
+    fn take_lock(
+        &self,
+        name: &Label,
+        take: impl Fn(&File) -> Result<(), TryLockError>,
+    ) -> io::Result<VolumeLock<'_>> {
+        let path = self.lock_path(name);
+        loop {
+            let file = File::create(&path).doing(path.display())?;
+            take(&file)?;
+            // The last holder may have deleted it.
+            if is_still_at(&path, &file)? {
+                return Ok(VolumeLock { catalog: self, name: name.clone(), file });
+            }
+        }
+    }
+
+    fn lock_path(&self, name: &Label) -> PathBuf {
+        self.config.runtime_dir.join("locks").join(&**name)
     }
 
     /// True unless the volume's folder is known to be absent. A volume that is damaged, or on a
@@ -103,6 +115,12 @@ impl Catalog {
     /// The LUKS file or device.
     pub fn image(&self, name: &Label) -> Result<PathBuf> {
         Ok(self.metadata(name)?.image(&self.folder(name)))
+    }
+
+    /// What a volume that we formatted holds, without its header.
+    pub fn size(&self, name: &Label) -> Result<Size> {
+        let image = self.image(name)?;
+        Ok(Size(image.metadata().doing(image.display())?.len().saturating_sub(HEADER_SIZE)))
     }
 
     /// `None` if the volume is locked. Anyone may open something else under its device's name,
@@ -143,7 +161,8 @@ impl Catalog {
         self.config.runtime_dir.join("mounts").join(name)
     }
 
-    pub(super) fn device_name(&self, name: &Label) -> Result<Name> {
+    /// What the volume is open as, while it is unlocked.
+    pub fn device_name(&self, name: &Label) -> Result<Name> {
         prefixed(self.config.device_prefix, name)
     }
 
@@ -173,6 +192,9 @@ pub(super) fn prefixed(prefix: &str, name: &Label) -> Result<Name> {
 impl Drop for VolumeLock<'_> {
     /// Closing would not be enough while another thread's new child has a copy of the descriptor.
     fn drop(&mut self) {
+        if !self.catalog.contains(&self.name) {
+            let _ = fs::remove_file(self.catalog.lock_path(&self.name));
+        }
         let _ = self.file.unlock();
     }
 }
@@ -188,6 +210,10 @@ impl VolumeLock<'_> {
 
     pub fn device(&self) -> Result<Option<Device>> {
         self.catalog.device(&self.name)
+    }
+
+    pub fn size(&self) -> Result<Size> {
+        self.catalog.size(&self.name)
     }
 
     pub fn set_tag(&self, tag: &str, value: &str) -> Result<()> {

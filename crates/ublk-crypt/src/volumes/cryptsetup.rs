@@ -11,7 +11,7 @@ use super::program::run;
 use crate::luks::Kdf;
 
 /// Room for the header and keyslots: cryptsetup's default.
-pub(super) const HEADER_SIZE: u64 = 16 << 20;
+pub const HEADER_SIZE: u64 = 16 << 20;
 const PASSES: u32 = 4;
 
 pub struct Cryptsetup {

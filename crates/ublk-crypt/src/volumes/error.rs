@@ -12,7 +12,7 @@ pub(super) type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("no such volume: {0}")]
     NotFound(Label),
-    #[error("{0} exists already, with other options")]
+    #[error("{0} exists already, with other options or contents")]
     Exists(Label),
     #[error("cannot read {}: {source}; the volume was left as it is", .path.display())]
     Damaged { path: PathBuf, source: io::Error },
@@ -36,8 +36,12 @@ pub enum Error {
     NoSpace { needed: u64, free: u64 },
     #[error("{name} has {} MiB already, and cannot shrink", .size >> 20)]
     CannotShrink { name: Label, size: u64 },
-    #[error("{0} is adopted; grow its file and filesystem with their own tools")]
+    #[error(
+        "{0} was not formatted by ublk-crypt; grow its file and filesystem with their own tools"
+    )]
     Adopted(Label),
+    #[error("{0} is a raw volume, with no filesystem to mount")]
+    Raw(Label),
     #[error("the key is empty")]
     EmptyKey,
     #[error("the key is over the limit of 8 MiB")]

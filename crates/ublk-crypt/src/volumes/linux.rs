@@ -4,10 +4,13 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::thread;
 
 use nix::mount::{MntFlags, umount2};
+use nix::unistd::syncfs;
 
 use super::error::{Error, Result};
 use super::files::private_folder;
@@ -16,7 +19,7 @@ use super::key::Key;
 use super::mount_table::MountTable;
 use super::program::{last_words, output, run};
 use super::settings::Filesystem;
-use crate::daemon::{Name, commands, registry};
+use crate::daemon::{self, Name, commands, registry};
 use crate::error::{Categorized, Category, IoContext};
 
 pub struct Linux {
@@ -56,7 +59,9 @@ impl Host for Linux {
     }
 
     fn close(&self, name: &Name, force: bool) -> Result<()> {
-        match commands::close(name, force)? {
+        // In a container, closing may move the calling thread out to the host for good.
+        let closed = thread::scope(|scope| scope.spawn(|| commands::close(name, force)).join());
+        match closed.unwrap_or_else(|panic| resume_unwind(panic))? {
             // A note means that the store lost writes.
             Some(message) if !force => Err(Error::Device { category: Category::Invalid, message }),
             _ => Ok(()),
@@ -68,6 +73,18 @@ impl Host for Linux {
             Err(error) if error.category() != Category::Unsupported => Err(error),
             _ => Ok(()),
         }
+    }
+
+    fn flush(&self, device: &Path, mount_point: Option<&Path>) -> Result<()> {
+        let flush = || match mount_point {
+            Some(mount_point) => Ok(syncfs(File::open(mount_point)?)?),
+            None => File::open(device)?.sync_all(),
+        };
+        Ok(flush().doing("cannot flush the volume")?)
+    }
+
+    fn snapshot(&self, name: &Name, target: &Path) -> Result<()> {
+        Ok(daemon::snapshot(name, target, None, |_, _| ()).map(drop)?)
     }
 
     /// Neither discards, which would give the reserved space back.

@@ -40,12 +40,22 @@ pub struct Metadata {
     /// Decided once. If the file does not say, that happens at the next mount.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub layout: Option<Layout>,
+    /// Its file has no key or data yet, and has never been handed out.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub blank: bool,
 }
 
 impl Metadata {
     pub(super) fn new(settings: Settings) -> Self {
-        let filesystem_size = settings.format().map(|format| format.size);
-        Self { version: FORMAT_VERSION, settings, filesystem_size, retired_key: None, layout: None }
+        let (filesystem_size, retired_key, layout) = (None, None, None);
+        Self {
+            version: FORMAT_VERSION,
+            settings,
+            filesystem_size,
+            retired_key,
+            layout,
+            blank: false,
+        }
     }
 
     fn parse(json: &[u8]) -> io::Result<Self> {
@@ -81,7 +91,7 @@ impl Metadata {
     /// The LUKS file or device.
     pub(super) fn image(&self, folder: &Path) -> PathBuf {
         match &self.settings.origin {
-            Origin::Created(_) => folder.join(IMAGE),
+            Origin::Created(_) | Origin::Copied => folder.join(IMAGE),
             Origin::Adopted(path) => locate(path),
         }
     }
@@ -128,7 +138,10 @@ mod tests {
         let adopted = r#"{"version":1,"key":"prod","discard":true,"origin":{"adopted":"/dev/sdb"},"filesystem_size":null,"retired_key":null}"#;
         let full = r#"{"version":1,"key":"prod","discard":true,"origin":{"adopted":"/dev/sdb"},"filesystem_size":null,"retired_key":null,
             "mount_options":"noatime","tags":{"owner":"docker"},"layout":"whole"}"#;
-        for json in [created, adopted, full] {
+        let copied = r#"{"version":1,"key":"prod","discard":false,"origin":"copied","filesystem_size":null,"retired_key":null}"#;
+        let raw = r#"{"version":1,"key":"prod","discard":false,"origin":{"created":{"size":33554432,"fs":null,
+            "uid":0,"gid":0,"mode":493,"sparse":false}},"filesystem_size":null,"retired_key":null,"blank":true}"#;
+        for json in [created, adopted, full, copied, raw] {
             let stored: serde_json::Value = serde_json::from_str(json).unwrap();
             assert_eq!(
                 serde_json::to_value(Metadata::parse(json.as_bytes()).unwrap()).unwrap(),

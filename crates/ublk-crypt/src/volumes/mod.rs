@@ -1,9 +1,10 @@
 //! A catalog of encrypted volumes, for any container engine.
 //!
-//! [`Catalog::lock`] gives a [`VolumeLock`], whose methods are the steps: `create`, `unlock`,
-//! `mount`, `detach`, `grow`, `rekey` and `remove`. Each is safe to repeat, and no state lives in
-//! the process, so it can be killed at any moment. The caller chooses the folders, brings the keys,
-//! and knows who uses a volume. Whatever needs root goes through a [`Host`].
+//! [`Catalog::lock`] gives a [`VolumeLock`], whose methods are the steps: `create` (or
+//! `create_blank` and `format`), `unlock`, `mount`, `detach`, `grow`, `rekey`, `snapshot_of` and
+//! `remove`. Each is safe to repeat, and no state lives in the process, so it can be killed at any
+//! moment. The caller chooses the folders, brings the keys, and knows who uses a volume. Whatever
+//! needs root goes through a [`Host`].
 //!
 //! ```text
 //! DATA-DIR/NAME/volume.luks    the LUKS2 file, unless the volume is adopted
@@ -32,13 +33,14 @@ mod rekey;
 mod remove;
 mod settings;
 mod size;
+mod snapshot;
 #[cfg(test)]
 pub(crate) mod test_host;
 #[cfg(test)]
 mod tests;
 
 pub use catalog::{Catalog, Config, VolumeLock};
-pub use cryptsetup::Cryptsetup;
+pub use cryptsetup::{Cryptsetup, HEADER_SIZE};
 pub use error::Error;
 pub(crate) use files::{labels_in, private_folder};
 pub use host::{Device, Host};

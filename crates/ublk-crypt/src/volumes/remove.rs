@@ -18,7 +18,7 @@ impl VolumeLock<'_> {
         self.detach()?;
         // Someone may have opened its file by hand.
         let image = metadata.image(&self.folder());
-        let is_ours = metadata.settings.format().is_some() && image.exists();
+        let is_ours = !metadata.settings.is_adopted() && image.exists();
         let _claim = is_ours.then(|| Store::claim(&image, false)).transpose()?;
         rename_durably(&self.folder(), &draft.folder).doing("cannot remove the volume")?;
         self.clear_draft().map(drop)

@@ -33,7 +33,8 @@ impl FromStr for Filesystem {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Format {
     pub size: Size,
-    pub fs: Filesystem,
+    /// `None` for a raw volume, which is used as a block device.
+    pub fs: Option<Filesystem>,
     pub uid: u32,
     pub gid: u32,
     pub mode: u32,
@@ -46,6 +47,8 @@ pub enum Origin {
     Created(Format),
     /// A LUKS file or device that holds a filesystem. It is never formatted or deleted.
     Adopted(PathBuf),
+    /// A snapshot of an adopted volume. The file is ours, but we did not choose what is in it.
+    Copied,
 }
 
 /// Options for mount(8), separated by commas.
@@ -100,12 +103,25 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// `None` if it is adopted.
+    /// `None` if someone else formatted it.
     pub fn format(&self) -> Option<Format> {
         match self.origin {
             Origin::Created(format) => Some(format),
-            Origin::Adopted(_) => None,
+            Origin::Adopted(_) | Origin::Copied => None,
         }
+    }
+
+    /// `None` if it is raw, or if someone else formatted it.
+    pub fn filesystem(&self) -> Option<Filesystem> {
+        self.format()?.fs
+    }
+
+    pub fn is_raw(&self) -> bool {
+        self.format().is_some_and(|format| format.fs.is_none())
+    }
+
+    pub fn is_adopted(&self) -> bool {
+        matches!(self.origin, Origin::Adopted(_))
     }
 
     pub fn check(&self) -> Result<()> {
@@ -113,7 +129,7 @@ impl Settings {
             Some(format) if self.discard && !format.sparse => {
                 "discard gives reserved space back, so it needs sparse=true"
             }
-            Some(Format { fs: Filesystem::Xfs, size, .. }) if size < Size(300 << 20) => {
+            Some(Format { fs: Some(Filesystem::Xfs), size, .. }) if size < Size::LEAST_FOR_XFS => {
                 "xfs needs a size of at least 300M"
             }
             _ => return Ok(()),

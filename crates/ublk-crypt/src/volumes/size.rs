@@ -10,6 +10,16 @@ const MIB: u64 = 1 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Size(pub u64);
 
+impl Size {
+    pub const LEAST: Self = Self(16 * MIB);
+    pub const LEAST_FOR_XFS: Self = Self(300 * MIB);
+
+    /// `None` if that is more than any volume can have.
+    pub fn at_least(bytes: u64) -> Option<Self> {
+        (bytes <= 1 << 50).then(|| Self(bytes.next_multiple_of(MIB)))
+    }
+}
+
 impl FromStr for Size {
     type Err = &'static str;
 
@@ -27,8 +37,7 @@ impl FromStr for Size {
             .position(|known| *known == unit)
             .ok_or(EXPECTED)?;
         let bytes = number.parse::<f64>().map_err(|_| EXPECTED)? * 1024f64.powi(power as i32);
-        let in_range = (16 * MIB..=1 << 50).contains(&(bytes as u64));
-        in_range.then(|| Self((bytes as u64).next_multiple_of(MIB))).ok_or(EXPECTED)
+        Self::at_least(bytes as u64).filter(|_| bytes as u64 >= Self::LEAST.0).ok_or(EXPECTED)
     }
 }
 

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::fs::symlink;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -90,8 +90,9 @@ impl TestHost {
         self.path(name)
     }
 
+    /// A copy of the image leads to the same folder.
     pub fn files_of(&self, image: &Path) -> PathBuf {
-        self.path(&format!("filesystem-{}", fs::metadata(image).unwrap().ino()))
+        self.path(&format!("filesystem-{}", header::describe(image).unwrap().uuid))
     }
 
     /// Ends `work` at the `nth` start or end of a step. Returns whether it got that far.
@@ -188,6 +189,16 @@ impl Host for TestHost {
                 device.size = data_size(&device.image);
             }
             Ok(())
+        })
+    }
+
+    fn flush(&self, _: &Path, mount_point: Option<&Path>) -> Result<()> {
+        self.step(if mount_point.is_some() { "syncfs" } else { "fsync" }.into(), |_| Ok(()))
+    }
+
+    fn snapshot(&self, name: &Name, target: &Path) -> Result<()> {
+        self.step(format!("snapshot {name}"), |kernel| {
+            Ok(fs::copy(&kernel.devices[name].image, target).map(drop)?)
         })
     }
 

@@ -3,7 +3,7 @@
 use std::fs;
 use std::mem::take;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use super::catalog::{Catalog, VolumeLock};
 use super::error::Error;
@@ -16,7 +16,7 @@ use super::size::Size;
 use super::test_host::TestHost;
 use crate::daemon::State;
 use crate::error::{Categorized, Category};
-use crate::volume::header;
+use crate::volume::{Store, header};
 
 const QUICK: &str = "--pbkdf pbkdf2 --pbkdf-force-iterations 1000";
 const LARGER: Size = Size(48 << 20);
@@ -37,8 +37,14 @@ fn settings(origin: Origin) -> Settings {
 
 fn created() -> Settings {
     let (uid, gid) = (nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw());
-    let (size, fs) = (Size(16 << 20), Filesystem::Ext4);
+    let (size, fs) = (Size(16 << 20), Some(Filesystem::Ext4));
     settings(Origin::Created(Format { size, fs, uid, gid, mode: 0o755, sparse: true }))
+}
+
+fn changed(change: impl FnOnce(&mut Format)) -> Settings {
+    let mut format = created().format().unwrap();
+    change(&mut format);
+    settings(Origin::Created(format))
 }
 
 fn v(catalog: &Catalog) -> VolumeLock<'_> {
@@ -73,6 +79,12 @@ fn rekey(catalog: &Catalog, new: &str, at_hand: &[&str]) -> Result<Vec<Label>, E
         (find(&metadata.settings.key), metadata.retired_key.as_ref().and_then(find));
     let (current, retired) = (current.as_ref(), retired.as_ref());
     volume.rekey(Rekey { name: label(new), new: &key(new), current, retired })
+}
+
+/// From `v` to `copy`.
+fn snapshot(catalog: &Catalog, key_name: Option<&str>) -> Result<(), Error> {
+    let (source, copy) = (v(catalog), catalog.lock(&label("copy")).unwrap());
+    copy.snapshot_of(&source, source.metadata()?.settings, key_name.map(key).as_ref())
 }
 
 fn opens(catalog: &Catalog, key: &str) -> bool {
@@ -112,7 +124,138 @@ fn each_step_is_taken_once_however_often_it_is_asked_for() {
     assert_eq!(twice(&|| assert!(attach(&catalog).ends_with("_data"))), "open volume-v, mount");
     assert_eq!(twice(&|| assert!(v(&catalog).grow(LARGER).unwrap())), "resize volume-v, growfs");
     assert_eq!(twice(&|| v(&catalog).remove().unwrap()), "unmount, close volume-v");
-    assert_eq!(host.shell("ls -A volumes"), "");
+    assert_eq!(host.shell("find volumes run/* -mindepth 1"), "");
+}
+
+#[test]
+fn a_lock_excludes_others_though_its_file_comes_and_goes() {
+    let (catalog, holder) = (TestHost::new().catalog(), Mutex::new(()));
+    let contend = || {
+        for _ in 0..300 {
+            let _volume = v(&catalog);
+            let _alone = holder.try_lock().unwrap();
+            assert!(catalog.try_lock(&label("v")).unwrap().is_none());
+        }
+    };
+    std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(contend))));
+}
+
+#[test]
+fn a_blank_volume_is_formatted_once_however_that_is_cut_short() {
+    kill_at_each(|nth| {
+        let host = TestHost::new();
+        let catalog = host.catalog();
+        v(&catalog).create_blank(created()).unwrap();
+        assert!(!v(&catalog).grow(LARGER).unwrap());
+        let killed = host.kill_at(nth, || v(&catalog).format(&key("prod")).unwrap());
+        catalog.clear_drafts().unwrap();
+        assert!(host.is_idle() && v(&catalog).metadata().unwrap().blank == killed);
+        v(&catalog).format(&key("prod")).unwrap();
+        assert_eq!(v(&catalog).metadata().unwrap().filesystem_size, Some(LARGER));
+        fs::write(attach(&catalog).join("file"), "kept").unwrap();
+        v(&catalog).detach().unwrap();
+        v(&catalog).create_blank(created()).unwrap();
+        v(&catalog).format(&key("other")).unwrap();
+        assert!(attach(&catalog).join("file").exists() && host.shell("ls -A volumes") == "v");
+        killed
+    });
+}
+
+#[test]
+fn a_raw_volume_gets_no_filesystem() {
+    let host = TestHost::new();
+    let catalog = host.catalog();
+    v(&catalog).create(changed(|format| format.fs = None), &key("prod")).unwrap();
+    v(&catalog).unlock(&key("prod")).unwrap();
+    assert!(matches!(v(&catalog).mount(&MountOptions::default()), Err(Error::Raw(_))));
+    assert!(v(&catalog).grow(LARGER).unwrap());
+    snapshot(&catalog, Some("prod")).unwrap();
+    assert_eq!(
+        host.kernel().steps,
+        ["open volume-v", "resize volume-v", "fsync", "snapshot volume-v"]
+    );
+    host.kernel().cannot_resize = true;
+    assert!(!v(&catalog).grow(Size(64 << 20)).unwrap());
+}
+
+#[test]
+fn a_snapshot_is_flushed_first_and_replayed_afterwards() {
+    let replay = "open draft-copy, mount, unmount, close draft-copy";
+    for (in_use, key, steps) in [
+        (true, Some("prod"), &*format!("syncfs, snapshot volume-v, {replay}")),
+        (true, None, "syncfs, snapshot volume-v"),
+        (false, Some("prod"), replay),
+        (false, None, ""),
+    ] {
+        let (host, catalog) = host_with_volume();
+        if !in_use {
+            v(&catalog).detach().unwrap();
+        }
+        host.kernel().steps.clear();
+        snapshot(&catalog, key).unwrap();
+        assert!(matches!(snapshot(&catalog, key), Err(Error::Exists(_))));
+        assert_eq!(host.kernel().steps.join(", "), steps);
+        host.shell(
+            "cd volumes; cmp v/volume.luks copy/volume.luks; cmp v/volume.json copy/volume.json",
+        );
+    }
+}
+
+#[test]
+fn a_killed_snapshot_leaves_no_copy_and_the_source_in_use() {
+    kill_at_each(|nth| {
+        let (host, catalog) = host_with_volume();
+        let killed = host.kill_at(nth, || snapshot(&catalog, Some("prod")).unwrap());
+        assert_eq!(catalog.list().unwrap().len(), if killed { 1 } else { 2 });
+        assert_eq!(snapshot(&catalog, Some("prod")).is_ok(), killed);
+        assert_eq!(host.shell("echo $(ls -A volumes run/mounts)"), "run/mounts: v volumes: copy v");
+        assert_eq!(host.kernel().devices.len(), 1);
+        killed
+    });
+}
+
+#[test]
+fn a_refused_snapshot_leaves_nothing_and_waits_for_no_server() {
+    let (host, catalog) = host_with_volume();
+    assert_eq!(snapshot(&catalog, Some("wrong")).unwrap_err().category(), Category::Denied);
+    let huge = changed(|format| (format.size, format.sparse) = (Size(1 << 50), false));
+    let refused = catalog.lock(&label("copy")).unwrap().snapshot_of(&v(&catalog), huge, None);
+    assert!(matches!(refused, Err(Error::NoSpace { .. })));
+    host.kernel().steps.clear();
+    host.kernel().devices.values_mut().for_each(|device| device.state = State::Suspended);
+    assert!(matches!(snapshot(&catalog, None), Err(Error::Unavailable { .. })));
+    assert!(host.kernel().steps.is_empty());
+
+    // Someone has opened the file by hand.
+    host.kernel().devices.clear();
+    let _claim = Store::claim(&catalog.image(&label("v")).unwrap(), false).unwrap();
+    assert_eq!(snapshot(&catalog, None).unwrap_err().category(), Category::Busy);
+    assert_eq!(host.shell("ls -A volumes"), "v");
+}
+
+#[test]
+fn a_snapshot_may_be_larger_and_have_its_space_reserved() {
+    let (host, catalog) = host_with_volume();
+    v(&catalog).detach().unwrap();
+    let copy = catalog.lock(&label("copy")).unwrap();
+    let larger = changed(|format| (format.size, format.sparse) = (LARGER, false));
+    copy.snapshot_of(&v(&catalog), larger, None).unwrap();
+    assert!(host.shell("du -m volumes/copy/volume.luks | cut -f1").parse::<u64>().unwrap() >= 64);
+    copy.unlock(&key("prod")).unwrap();
+    copy.mount(&MountOptions::default()).unwrap();
+    assert_eq!(host.shell("cat run/mounts/copy/size"), LARGER.0.to_string());
+}
+
+#[test]
+fn a_snapshot_of_an_adopted_volume_has_a_file_of_its_own() {
+    let host = TestHost::new();
+    let (catalog, image) = (host.catalog(), host.foreign_image("disk", QUICK));
+    v(&catalog).create(settings(Origin::Adopted(image)), &key("prod")).unwrap();
+    snapshot(&catalog, Some("prod")).unwrap();
+    let copy = catalog.lock(&label("copy")).unwrap();
+    assert_eq!(copy.unlock(&key("prod")).unwrap().image, host.path("volumes/copy/volume.luks"));
+    copy.remove().unwrap();
+    assert_eq!(host.shell("test -s disk; ls -A volumes"), "v");
 }
 
 #[test]
