@@ -4,6 +4,7 @@
 //! some modules. So those share a boot, and never run on the host.
 
 mod containers;
+mod csi;
 mod failing_stores;
 mod full_store;
 mod interop;
@@ -47,7 +48,10 @@ fn linux_6_12() {
 
 #[test]
 fn linux_backports() {
-    boot(&["--kernel", "backports"], &[ON_EVERY_KERNEL, &["full_store::", "snapshots::"]].concat());
+    boot(
+        &["--kernel", "backports"],
+        &[ON_EVERY_KERNEL, &["csi::", "full_store::", "snapshots::"]].concat(),
+    );
 }
 
 #[test]

@@ -87,10 +87,11 @@ impl Host {
     /// Moves this thread into the host's namespaces. Returns a copy of this program that does not
     /// depend on the container's files.
     pub fn enter(&self) -> io::Result<File> {
-        let mut copy = File::from(memfd_create(c"ublk-crypt", MFdFlags::MFD_CLOEXEC)?);
-        io::copy(&mut File::open(THIS_PROGRAM)?, &mut copy)?;
-        // What is open for writing cannot be run.
-        let program = File::open(path_of(&copy))?;
+        // Volumes that are opened by one copy share it.
+        let program = match fs::read_link(THIS_PROGRAM)?.to_string_lossy().starts_with("/memfd:") {
+            true => File::open(THIS_PROGRAM)?,
+            false => copy_to_memory(THIS_PROGRAM.as_ref())?,
+        };
         let namespaces = CloneFlags::CLONE_NEWNS
             | CloneFlags::CLONE_NEWNET
             | CloneFlags::CLONE_NEWIPC
@@ -100,6 +101,14 @@ impl Host {
         setns(Process::open(1)?, namespaces).doing("cannot enter the host's namespaces")?;
         Ok(program)
     }
+}
+
+/// A copy of a program that depends on no filesystem.
+pub fn copy_to_memory(program: &Path) -> io::Result<File> {
+    let mut copy = File::from(memfd_create(c"ublk-crypt", MFdFlags::MFD_CLOEXEC)?);
+    io::copy(&mut File::open(program)?, &mut copy)?;
+    // What is open for writing cannot be run.
+    File::open(path_of(&copy))
 }
 
 fn through_host_root(path: &Path) -> PathBuf {

@@ -30,6 +30,7 @@ mod snapshot;
 pub mod systemd;
 mod volume_info;
 
+pub use container::copy_to_memory;
 pub use error::{Error, RemoteError, Reply};
 pub use launch::THIS_PROGRAM;
 pub use lifecycle::CloseMode;

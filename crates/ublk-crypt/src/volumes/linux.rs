@@ -27,6 +27,19 @@ pub struct Linux {
     pub program: PathBuf,
 }
 
+impl Linux {
+    /// Moves an open volume to [`Self::program`].
+    pub fn refresh(&self, name: &Name) -> Result<()> {
+        call(self.command("refresh").arg(&**name), None)
+    }
+
+    fn command(&self, action: &str) -> Command {
+        let mut command = Command::new(&self.program);
+        command.arg0("ublk-crypt").arg(action);
+        command
+    }
+}
+
 impl Host for Linux {
     fn device(&self, name: &Name) -> Result<Option<Device>> {
         Ok(registry::find(name)?.map(|found| Device {
@@ -43,19 +56,9 @@ impl Host for Linux {
 
     /// In a process of its own, so that the volume key never enters this one.
     fn open(&self, image: &Path, name: &Name, key: &Key, discard: bool) -> Result<()> {
-        let mut command = Command::new(&self.program);
-        command.arg0("ublk-crypt").arg("open").arg(image).args([name, "--key-file", "-"]);
-        let output = output(command.args(discard.then_some("--allow-discards")), Some(key))?;
-        let category = match output.status.code() {
-            Some(0) => return Ok(()),
-            Some(2) => Category::Denied,
-            Some(3) => Category::NoMemory,
-            Some(4) => Category::NotFound,
-            Some(5) => Category::Busy,
-            _ => Category::Invalid,
-        };
-        let message = last_words(&output).trim_start_matches("ublk-crypt: ").to_owned();
-        Err(Error::Device { category, message })
+        let mut command = self.command("open");
+        command.arg(image).args([name, "--key-file", "-"]);
+        call(command.args(discard.then_some("--allow-discards")), Some(key))
     }
 
     fn close(&self, name: &Name, force: bool) -> Result<()> {
@@ -146,6 +149,21 @@ impl Host for Linux {
     fn mount_table(&self) -> MountTable {
         MountTable::every_namespace()
     }
+}
+
+/// Runs `ublk-crypt`, whose exit code is the category of its error.
+fn call(command: &mut Command, key: Option<&Key>) -> Result<()> {
+    let output = output(command, key)?;
+    let category = match output.status.code() {
+        Some(0) => return Ok(()),
+        Some(2) => Category::Denied,
+        Some(3) => Category::NoMemory,
+        Some(4) => Category::NotFound,
+        Some(5) => Category::Busy,
+        _ => Category::Invalid,
+    };
+    let message = last_words(&output).trim_start_matches("ublk-crypt: ").to_owned();
+    Err(Error::Device { category, message })
 }
 
 fn holds_xfs(device: &Path) -> io::Result<bool> {
