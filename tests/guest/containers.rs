@@ -31,6 +31,7 @@ fn inside_engines() {
             mistakes_are_explained(&lab);
             podman_works_beside_docker(&lab);
             a_raw_device_works(&lab);
+            crate::namespaces::leaves_its_container(&lab, "docker", "");
             postgresql_loses_no_committed_row(&lab);
             admin(
                 &lab,
@@ -237,7 +238,7 @@ fn postgresql_loses_no_committed_row(lab: &Lab) {
         await beyond 0 || await beyond 0 || await beyond 0
         systemctl kill -s KILL ublk-crypt-plugin.service; progress; await systemctl is-active ublk-crypt-plugin
         pkill -9 -f 'ublk-crypt server volume-p[g]'; progress
-        pkill -9 -f 'ublk-crypt keeper volume-p[g]'; await sh -c 'ublk-crypt status volume-pg | grep " active"'; progress
+        pkill -9 -f 'ublk-crypt keeper volume-p[g]'; await sh -c 'ublk-crypt status volume-pg | grep -E state:.+active'; progress
         # Like a power cut, this loses whatever is only in the page cache.
         pkill -9 -f 'ublk-crypt (keeper|server) volume-p[g]'; await sh -c 'ublk-crypt close --force volume-pg; test ! -e /run/ublk-crypt/volume-pg'
         docker rm -f database; rows=$(docker run --rm $options -v $PWD/count:/script tiny sh -e /script); [ "$rows" = "$(committed)" ]"#,

@@ -56,7 +56,7 @@ fn filesystems_survive_being_filled_and_no_plaintext_is_stored() {
 
 #[test]
 #[ignore = "runs in the guest"]
-fn fio_verifies_on_every_queue_and_kind_of_store() {
+fn fio_verifies_on_every_thread_and_kind_of_store() {
     let lab = lab();
     lab.run("mkdir memory; mount -t tmpfs tmpfs memory; format memory/image 32M; format image 32M");
     let large_blocks = lab.run("format other 32M; losetup -f --show -b 4096 other");
@@ -67,7 +67,7 @@ fn fio_verifies_on_every_queue_and_kind_of_store() {
     ] {
         lab.run(&format!("ublk-crypt open {store} v -d key {options}"));
         let status = lab.status("v");
-        assert!(status["access"] == access && status["queues"] == 2, "{status}");
+        assert_eq!(status["access"], access);
         let sizes =
             if options.is_empty() { "" } else { "--bssplit=512/50:1536/30:65k/20 --io_size=4M" };
         lab.run(&format!(

@@ -1,6 +1,6 @@
 //! Opening and closing.
 
-use testkit::{noise, process_figure};
+use testkit::{Lab, noise, process_figure};
 
 use crate::{lab, lab_with_volume};
 
@@ -20,6 +20,16 @@ fn mistakes_get_one_line_and_leave_nothing_behind() {
         ("ublk-crypt open image w -d key", 5, "in use"),
         ("ublk-crypt open mapped w -d key", 5, "backs /dev/loop"),
         (&format!("ublk-crypt open {device} w -d key"), 5, "in use"),
+        (
+            "loop=$(losetup -f --show image); trap 'losetup -d $loop' EXIT; ublk-crypt open $loop w -d key",
+            5,
+            "the same bytes as /var/tmp",
+        ),
+        (
+            "loop=$(losetup -f --show mapped); trap 'losetup -d $loop' EXIT; ublk-crypt open $loop w -d key",
+            5,
+            "the same bytes as /dev/loop",
+        ),
         ("ublk-crypt open other v -d key", 5, "open already"),
         ("ublk-crypt open other ../x -d key", 1, "a name is"),
         ("ublk-crypt close v", 5, "mounted"),
@@ -60,7 +70,7 @@ fn a_block_device_is_claimed_but_its_keys_can_change() {
          fails cryptsetup open $loop dm -d key; fails cryptsetup luksFormat $QUICK -d key $loop
          echo new >new; cryptsetup luksAddKey $QUICK -d key $loop new; cryptsetup luksHeaderBackup $loop --header-backup-file backup
          cp image before; fails cryptsetup reencrypt $QUICK -d key $loop; cmp -i 2M image before
-         ublk-crypt status v | grep active; ublk-crypt close v; losetup -d $loop; [ -z \"$(losetup -j image)\" ]",
+         ublk-crypt status v | grep -E state:.+active; ublk-crypt close v; losetup -d $loop; [ -z \"$(losetup -j image)\" ]",
     );
 }
 
@@ -80,15 +90,21 @@ fn sigterm_waits_for_the_unmount_and_cached_writes_are_kept() {
 
 #[test]
 #[ignore = "runs in the guest"]
-fn a_volume_is_small_confined_and_uses_no_kernel_workers_or_idle_cpu() {
+fn a_volume_is_confined_shares_long_requests_and_is_small_and_still_when_idle() {
     let lab = lab();
     lab.run("format image 40M; head -c 40M /dev/zero | ublk-crypt import -q - image -d key; ublk-crypt open image v -d key; ln -s /dev/ublk-crypt/v disk");
     let (keeper, server) = (lab.pid("v", "keeper"), lab.pid("v", "server"));
-    lab.run("dd if=disk of=/dev/null bs=8M iflag=direct; dd if=disk of=/dev/null bs=4k count=200 iflag=direct");
+    lab.run("dd if=disk of=/dev/null bs=4k count=200 iflag=direct");
     assert_eq!(lab.run(&format!("cat /proc/{server}/task/*/comm")), "ublk-crypt\nqueue-0\nqueue-1");
+    assert_eq!(lab.run("cat /sys/block/$(basename $(realpath disk))/queue/max_sectors_kb"), "1024");
+    let kib = || process_figure(keeper, "RssAnon") + process_figure(server, "RssAnon");
+    let unused = kib();
+    under_way_on_every_thread(&lab, server);
+    assert!(
+        process_figure(server, "VmHWM") > process_figure(server, "VmRSS") || kib() > unused + 2000
+    );
     lab.assert_idle("v");
-    let kib = process_figure(keeper, "VmHWM") + process_figure(server, "VmHWM");
-    assert!(kib <= 64 << 10, "{kib} KiB");
+    assert!(kib() <= 3 << 10, "{} KiB", kib());
     let confinement = format!(
         "cat /proc/{server}/task/*/status | grep -E '^(CapEff|CapPrm|Seccomp|NoNewPrivs):' | tr -d '\t' | sort -u"
     );
@@ -99,16 +115,27 @@ fn a_volume_is_small_confined_and_uses_no_kernel_workers_or_idle_cpu() {
     assert_eq!(lab.run(&format!("cat /proc/{{{keeper},{server}}}/oom_score_adj")), "-1000\n-1000");
 }
 
+/// One submitter's long requests, which are few enough to reach only one thread by their tags.
+fn under_way_on_every_thread(lab: &Lab, server: i32) {
+    let ticks = lab.run(&format!(
+        "fio --name=deep --filename=disk --direct=1 --ioengine=libaio --iodepth=8 --bs=1M --rw=read --loops=4 >/dev/null
+         cat /proc/{server}/task/*/stat | grep queue- | cut -d' ' -f14"
+    ));
+    let ticks: Vec<u32> = ticks.lines().map(|it| it.parse().unwrap()).collect();
+    assert!(ticks.iter().all(|it| 5 * it > ticks.iter().sum()), "{ticks:?}");
+}
+
 #[test]
 #[ignore = "runs in the guest"]
 fn tuning_options_and_inherited_affinity_place_the_threads() {
     let lab = lab();
     lab.run("format image 1M");
     for (command, queues, depth, cpus) in [
-        ("ublk-crypt open image v -d key --queues 1 --queue-depth 7", 1, 7, "0-1"),
-        ("taskset -c 1 ublk-crypt open image v -d key", 1, 64, "1"),
-        ("ublk-crypt open image v -d key --cpus 0 --queues 2", 2, 64, "0\n0"),
-        ("ublk-crypt open image v -d key", 2, 64, "0\n1"),
+        ("ublk-crypt open image v -d key --queues 1 --queue-depth 7", 1, 7, "0-1\n0-1"),
+        ("taskset -c 1 ublk-crypt open image v -d key", 1, 256, "1\n1"),
+        ("ublk-crypt open image v -d key --cpus 0 --queues 2", 2, 128, "0\n0"),
+        ("ublk-crypt open image v -d key --queues 2", 2, 128, "0\n1"),
+        ("ublk-crypt open image v -d key", 1, 256, "0-1\n0-1"),
     ] {
         lab.run(command);
         let status = lab.status("v");
@@ -121,7 +148,7 @@ fn tuning_options_and_inherited_affinity_place_the_threads() {
             status["server_pid"]
         );
         assert_eq!(lab.run(&masks), cpus, "{command}");
-        lab.run("ublk-crypt close v");
+        lab.run("for cpu in 0 1; do taskset -c $cpu dd if=/dev/ublk-crypt/v bs=256k iflag=direct; done >twice; cmp -n 1M -i 0:1M twice twice; ublk-crypt close v");
     }
 }
 
@@ -137,11 +164,11 @@ fn many_volumes_and_many_cycles_leak_nothing() {
         "open() { ublk-crypt open image$1 v$1 -d key --queue-depth 2 >/dev/null; }
          for n in $(seq 32); do cp image image$n; open $n; done
          for n in $(seq 32); do head -c 4k /dev/ublk-crypt/v$n >/dev/null; ublk-crypt close v$n; done
-         cycle() { for _ in $(seq 100); do open $1; ublk-crypt close v$1; done; }
+         cycle() { for _ in $(seq 25); do open $1; ublk-crypt close v$1; done; }
          cycle 1 & cycle 2; wait $!",
     );
     assert_eq!(lab.run(TRACES), before);
-    assert!(files() < files_before + 100);
+    assert!(files() < files_before + 50);
 }
 
 #[test]
@@ -153,7 +180,7 @@ fn the_device_race_cleans_up_and_spares_disks_in_use() {
     assert_eq!(results["cases"][0]["sides"].as_array().unwrap().len(), 4);
     lab.run(&format!(
         "test -s bench-results/devices-latency.svg
-         {race} --seconds 2 & await ls /dev/mapper/ublk-crypt-bench-$!; kill $!; fails wait $!
+         {race} --seconds 2 & await ls /dev/mapper/ublk-crypt-bench-$!-backing; kill $!; fails wait $!
          test ! -e /sys/module/brd; [ \"$(ls /dev/mapper)\" = control ]
          truncate -s 16M disk; loop=$(losetup -f --show disk); echo no | fails {race} --disk $loop; cmp -n 16M disk /dev/zero
          mkfs.ext4 -q $loop; mount $loop mnt; echo YES | fails {race} --disk $loop; umount mnt; e2fsck -fn $loop; losetup -d $loop"

@@ -14,10 +14,12 @@ mod memory;
 mod migration;
 mod namespaces;
 mod plugin;
+mod power;
 mod recovery;
 mod shortages;
 mod snapshots;
 mod stalls;
+mod stores;
 mod systemd;
 mod ublksrv;
 mod virtual_machine;
@@ -28,6 +30,8 @@ use std::process::Command;
 
 use testkit::Lab;
 
+const GUEST: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/guest");
+
 const ON_EVERY_KERNEL: &[&str] = &[
     "interop::",
     "lifecycle::",
@@ -35,6 +39,10 @@ const ON_EVERY_KERNEL: &[&str] = &[
     "failing_stores::",
     "memory::secrets",
     "launcher::",
+    "power::a_cpu",
+    "stores::a_disk",
+    "stores::a_second",
+    "stores::a_store_with",
     "stalls::",
     "shortages::",
     "namespaces::a_number",
@@ -89,7 +97,7 @@ fn inside_patches_code_that_the_other_cpu_runs() {
 
 /// Runs the ignored tests whose names contain any of `filters` in a new guest.
 fn boot<S: AsRef<OsStr>>(options: &[S], filters: &[&str]) {
-    let mut guest = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/guest"));
+    let mut guest = Command::new(GUEST);
     guest.args(["--timeout", "2400"]).args(options);
     let output = guest
         .arg("--")

@@ -75,12 +75,16 @@ fn heavy_buffered_writing_does_not_deadlock() {
     let lab = lab_with_volume("700M", "");
     let writers = "write() { timeout 600 dd if=/dev/zero of=mnt/$1 bs=1M count=150 status=none; }; write a & write b; wait $!";
     lab.run("mkfs.ext4 -q disk; mount disk mnt");
-    // The keeper must be able to start a server while the writers are waiting for the disk.
+    // Nearly all memory becomes dirty, and reclaim can free none without a server. Even so, the
+    // keeper must be able to start one.
+    lab.run("sysctl -q vm.dirty_ratio=90 vm.dirty_background_ratio=80");
     let mut writing = lab.command(writers).spawn().unwrap();
-    lab.run("await sh -c '[ $(stat -c %s mnt/a) -gt 70000000 ]'");
-    lab.kill("v", "server");
+    for size in [70_000_000, 120_000_000] {
+        lab.run(&format!("await sh -c '[ $(stat -c %s mnt/a) -gt {size} ]'"));
+        lab.kill("v", "server");
+        lab.await_state("v", "active");
+    }
     assert!(writing.wait().unwrap().success());
-    // Now nearly all memory is dirty, and reclaim can free none without the server.
-    lab.run(&format!("sysctl -q vm.dirty_ratio=90 vm.dirty_background_ratio=80; {writers}"));
+    lab.run("fails sh -c 'dmesg | grep oom-killer'");
     lab.run("umount mnt; e2fsck -fn disk; ublk-crypt close v");
 }

@@ -2,7 +2,7 @@
 
 use testkit::{Lab, noise};
 
-use crate::{admin, as_admin, boot, lab};
+use crate::{admin, as_admin, lab};
 
 #[test]
 #[ignore = "runs in the guest"]
@@ -42,23 +42,6 @@ fn the_end_of_a_pid_namespace_never_hangs_the_host() {
 }
 
 #[test]
-fn a_volume_opened_in_docker_belongs_to_the_host() {
-    boot(&["--systemd"], &["namespaces::with_docker"]);
-}
-
-#[test]
-#[ignore = "runs in the guest"]
-fn with_docker() {
-    let lab = lab();
-    admin(
-        &lab,
-        r#"mkdir -p /etc/docker; echo '{"bridge": "none", "iptables": false, "ip6tables": false}' >/etc/docker/daemon.json
-        systemctl start docker"#,
-    );
-    leaves_its_container(&lab, "docker", "");
-}
-
-#[test]
 #[ignore = "runs in the guest"]
 fn without_systemd_it_leaves_a_podman_container_too() {
     leaves_its_container(
@@ -68,7 +51,7 @@ fn without_systemd_it_leaves_a_podman_container_too() {
     );
 }
 
-fn leaves_its_container(lab: &Lab, engine: &str, options: &str) {
+pub fn leaves_its_container(lab: &Lab, engine: &str, options: &str) {
     let program = testkit::program().display().to_string();
     lab.write("data", noise(1, 100_000));
     lab.run(&format!(

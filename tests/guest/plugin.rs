@@ -153,7 +153,7 @@ fn a_version_1_volume_is_maintained_in_use_and_locked_when_abandoned() {
          fails ublk-crypt volume rekey v absent {FOLDERS}; ublk-crypt volume rekey v third {FOLDERS}; fails opens next"
     ));
     // Its Unmount never comes.
-    lab.run("touch -d '-1 min' /run/ublk-crypt-plugin/users/v; await test ! -e run/volume-v");
+    lab.run("touch -d '-1 hour' /run/ublk-crypt-plugin/users/v; await test ! -e run/volume-v");
     lab.run(&format!("cd {}; grep kept file; fallocate -l 30M large", mount("v", "b")));
     by_id("Unmount", "v", "b").unwrap();
 

@@ -41,7 +41,8 @@ fn twenty_kills_lose_nothing() {
 fn refresh_suspend_and_dead_keepers_are_only_pauses() {
     let lab = mounted();
     under_load(&lab, || {
-        lab.run(r#"cp "$(type -P ublk-crypt)" new; ./new refresh v --engine portable --cpus 1; for _ in $(seq 12); do ./new refresh v --engine aesni --cpus 0-1; sleep 0.2; done"#);
+        let fastest = xts_engine::Backend::fastest();
+        lab.run(&format!(r#"cp "$(type -P ublk-crypt)" new; ./new refresh v --engine portable --cpus 1; for _ in $(seq 12); do ./new refresh v --engine {fastest} --cpus 0-1; sleep 0.2; done"#));
         assert_eq!(
             lab.run(&format!("readlink /proc/{}/exe", lab.pid("v", "keeper"))),
             lab.path("new").to_str().unwrap()
@@ -126,22 +127,21 @@ fn resize_grows_a_mounted_volume_where_the_kernel_can() {
 
 #[test]
 #[ignore = "runs in the guest"]
-fn disks_of_the_first_release_are_refreshed_under_load_taken_over_and_closed() {
+fn disks_of_the_first_release_refuse_a_refresh_serve_on_and_close() {
     let lab = crate::lab();
     let open = "ublk-crypt-0.1.0 open image v -d key";
     lab.run(&format!("format image 64M; ln -s $({open}) disk; mkfs.ext4 -q disk; mount disk mnt"));
     under_load(&lab, || {
-        assert_eq!(lab.status("v")["state"], "active");
         lab.refuses("ublk-crypt close v", 5, "mounted");
-        lab.run("ublk-crypt refresh v");
-        let program = lab.run(&format!("readlink /proc/{}/exe", lab.pid("v", "server")));
-        assert_eq!(program, testkit::program().to_str().unwrap());
+        lab.refuses("ublk-crypt refresh v", 1, "0.1.0 made this disk");
         lab.kill("v", "server");
+        lab.await_state("v", "active");
     });
-    lab.run(&format!("{CHECK}; {open}; ublk-crypt close v; {open}; mount disk mnt"));
+    lab.run(&format!("{CHECK}; {open}; mount disk mnt; echo kept >mnt/file"));
     lab.kill("v", "keeper");
+    lab.refuses("ublk-crypt open image v -d key", 1, "0.1.0 made this disk");
     lab.run(&format!(
-        "echo kept >mnt/file; ublk-crypt open image v -d key; sync mnt/file; {CHECK}"
+        "{CHECK}; ublk-crypt open image v -d key; mount disk mnt; grep kept mnt/file; {CHECK}"
     ));
 }
 

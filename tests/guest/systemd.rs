@@ -53,6 +53,7 @@ fn inside_boots_with_volumes() {
         "findmnt /data; findmnt /data/inner; test -S /run/vm.sock; ublk-crypt status credential; fails ublk-crypt status asked",
     );
     unattended::check(&lab);
+    crate::power::systemd_sleeps_while_a_service_waits_for_its_writes(&lab);
     let refusals = admin(
         &lab,
         "for name in swap twice; do await systemctl is-failed ublk-crypt@$name; done; journalctl -b -u ublk-crypt@swap -u ublk-crypt@twice",

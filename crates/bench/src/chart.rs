@@ -48,6 +48,9 @@ pub fn draw(report: &Report, metrics: &[usize], path: &Path) -> Result<()> {
                     .map(|side| report.value(side, metric))
                     .fold(f64::MIN_POSITIVE, f64::max);
                 let value = report.value(side, metric);
+                if value.is_nan() {
+                    continue;
+                }
                 let right = left + (f64::from(panel - 80) * value / most).ceil() as i32;
                 let colour = if side.name == "ublk-crypt" { OURS } else { PEER };
                 canvas.draw(&Rectangle::new(

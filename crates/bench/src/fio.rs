@@ -9,46 +9,72 @@ use serde_json::Value;
 
 use crate::host;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Raw,
+    /// Pinned to one CPU. With the gain that the other CPUs should bring.
+    DeepSubmitter(f64),
+    /// On a file in a new ext4.
+    File,
+    /// `cp` and `sync` in a new ext4, in place of fio.
+    FileCopy,
+}
+
 pub struct Workload {
     pub name: &'static str,
     /// The measured job's options, and any job that runs beside it.
     options: &'static str,
-    /// With 512-byte sectors, against default dm-crypt and against no_workqueue.
-    pub targets: [Option<f64>; 2],
+    pub kind: Kind,
+    /// On a ramdisk, against default dm-crypt and against no_workqueue: with 4096-byte sectors, and
+    /// with 512-byte ones.
+    pub targets: [[Option<f64>; 2]; 2],
 }
 
-const fn untargeted(name: &'static str, options: &'static str) -> Workload {
-    Workload { name, options, targets: [None, None] }
+const fn raw(name: &'static str, options: &'static str) -> Workload {
+    Workload { name, options, kind: Kind::Raw, targets: [[None; 2]; 2] }
 }
 
-pub const WORKLOADS: [Workload; 10] = [
-    Workload { name: "4K mixed psync", options: "rw=readwrite", targets: [Some(1.2), None] },
-    Workload {
-        name: "4K random mixed, depth 32",
-        options: "rw=randrw ioengine=io_uring iodepth=32",
-        targets: [Some(1.3), Some(1.2)],
-    },
-    untargeted(
+impl Workload {
+    const fn of_kind(self, kind: Kind) -> Self {
+        Self { kind, ..self }
+    }
+
+    const fn with_targets(self, default: f64, no_workqueue: Option<f64>) -> Self {
+        Self { targets: [[Some(1.0), None], [Some(default), no_workqueue]], ..self }
+    }
+}
+
+pub static WORKLOADS: [Workload; 15] = [
+    raw("4K mixed psync", "rw=readwrite").with_targets(1.3, None),
+    raw("4K random mixed, depth 32", "rw=randrw ioengine=io_uring iodepth=32")
+        .with_targets(1.3, Some(1.2)),
+    raw(
         "4K random mixed, depth 32 in batches",
         "rw=randrw ioengine=io_uring iodepth=32 iodepth_batch=32 iodepth_batch_complete_max=32",
     ),
+    raw("1M sequential mixed", "rw=readwrite bs=1M").with_targets(1.6, Some(1.6)),
+    raw("4K random mixed, a job per CPU", "rw=randrw ioengine=io_uring iodepth=8 numjobs=$ncpus"),
+    raw("4K writes, each with fsync", "rw=randwrite fsync=1"),
     Workload {
-        name: "1M sequential mixed",
-        options: "rw=readwrite bs=1M",
-        targets: [Some(1.6), Some(1.6)],
+        targets: [[None, Some(0.6)]; 2],
+        ..raw(
+            "4K reads beside a bulk writer",
+            "rw=randread [bulk] new_group rw=write bs=1M ioengine=io_uring iodepth=4",
+        )
     },
-    untargeted(
-        "4K random mixed, a job per CPU",
-        "rw=randrw ioengine=io_uring iodepth=8 numjobs=$ncpus",
-    ),
-    untargeted("4K writes, each with fsync", "rw=randwrite fsync=1"),
-    untargeted(
-        "4K reads beside a bulk writer",
-        "rw=randread [bulk] new_group rw=write bs=1M ioengine=io_uring iodepth=4",
-    ),
-    untargeted("4K mixed at 10000/s", "rw=randrw rate_iops=5000"),
-    untargeted("4K mixed at 1000/s", "rw=randrw rate_iops=500"),
-    untargeted("4K mixed at 100/s", "rw=randrw rate_iops=50"),
+    raw("4K mixed at 10000/s", "rw=randrw rate_iops=5000"),
+    raw("4K mixed at 1000/s", "rw=randrw rate_iops=500"),
+    raw("4K mixed at 100/s", "rw=randrw rate_iops=50"),
+    raw("one submitter: 1M reads, 8 deep", "rw=read bs=1M ioengine=libaio iodepth=8")
+        .of_kind(Kind::DeepSubmitter(1.7)),
+    raw("one submitter: 1M writes, 8 deep", "rw=write bs=1M ioengine=libaio iodepth=8")
+        .of_kind(Kind::DeepSubmitter(1.7)),
+    raw("one submitter: 4K random, 32 deep", "rw=randrw ioengine=libaio iodepth=32")
+        .of_kind(Kind::DeepSubmitter(1.4)),
+    // As PostgreSQL writes its log.
+    raw("ext4: 8K commits", "rw=write bs=8K direct=0 overwrite=1 fdatasync=1 size=8M")
+        .of_kind(Kind::File),
+    raw("ext4: buffered file copy", "").of_kind(Kind::FileCopy),
 ];
 
 /// Latency is the total, because dm-crypt without workqueues does its work during submission.
@@ -104,8 +130,11 @@ impl Fio<'_> {
         overhead: f64,
     ) -> Result<Vec<f64>> {
         let (warm_up, runtime) = (WARM_UP * 1e3, self.seconds * 1e3);
-        let job =
+        let mut job =
             format!("ramp_time={warm_up}ms runtime={runtime:.0}ms [measured] {}", workload.options);
+        if let Kind::DeepSubmitter(_) = workload.kind {
+            job += &format!(" cpus_allowed={}", host::allowed_cpus()?[0]);
+        }
         let (output, cpu) = self.execute(label, &job, device)?;
         let cpu = (cpu - overhead) * self.seconds / (self.seconds + WARM_UP);
         let cpu = if cpu < LEAST_CPU { f64::NAN } else { cpu };

@@ -8,7 +8,9 @@ use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
+use nix::unistd::Pid;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
@@ -30,6 +32,11 @@ pub fn cpu_count() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
+pub fn allowed_cpus() -> Result<Vec<usize>> {
+    let allowed = sched_getaffinity(Pid::from_raw(0))?;
+    Ok((0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect())
+}
+
 pub fn describe() -> Vec<(String, String)> {
     let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let field = |name| {
@@ -38,7 +45,13 @@ pub fn describe() -> Vec<(String, String)> {
             .find_map(|line| Some(line.strip_prefix(name)?.split_once(": ")?.1))
             .unwrap_or("?")
     };
-    let cpu = format!("{} x {} (family {})", cpu_count(), field("model name"), field("cpu family"));
+    let model = match cfg!(target_arch = "aarch64") {
+        true => {
+            format!("Arm (implementer {}, part {})", field("CPU implementer"), field("CPU part"))
+        }
+        false => format!("{} (family {})", field("model name"), field("cpu family")),
+    };
+    let cpu = format!("{} x {model}", cpu_count());
     vec![
         ("cpu".into(), cpu),
         (

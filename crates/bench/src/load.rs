@@ -43,6 +43,38 @@ impl Disk for Client {
     }
 }
 
+/// Several clients, or one with several queues, which one thread polls in turn.
+pub struct Fleet(pub Vec<Client>);
+
+impl Disk for Fleet {
+    fn start(&mut self, io: Io, offset: u64, at: usize, len: usize) -> Result<()> {
+        let client = at / len % self.0.len();
+        Disk::start(&mut self.0[client], io, offset, at, len)
+    }
+
+    fn wait(&mut self, ended: &mut Vec<(usize, bool)>) -> Result<()> {
+        while ended.is_empty() {
+            host::check_interrupt()?;
+            self.0.iter_mut().try_for_each(|client| client.collect(ended))?;
+        }
+        Ok(())
+    }
+}
+
+/// A client that rests for a millisecond before each request. That counts as latency.
+pub struct NearlyIdle(pub Client);
+
+impl Disk for NearlyIdle {
+    fn start(&mut self, io: Io, offset: u64, at: usize, len: usize) -> Result<()> {
+        std::thread::sleep(Duration::from_millis(1));
+        Disk::start(&mut self.0, io, offset, at, len)
+    }
+
+    fn wait(&mut self, ended: &mut Vec<(usize, bool)>) -> Result<()> {
+        self.0.wait(ended)
+    }
+}
+
 /// The limit: plain system calls on tmpfs, and io_uring with O_DIRECT elsewhere.
 pub struct BareFile {
     file: File,

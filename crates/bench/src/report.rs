@@ -12,6 +12,8 @@ use crate::{Settings, chart, host};
 pub const DISK_METRICS: &[&str] =
     &["requests/s", "MB/s", "p50 us", "p99 us", "p99.9 us", "CPU us/request"];
 
+pub const P99: usize = 3;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Summary {
     /// Higher is better, and noise only ever lowers a sample.
@@ -28,8 +30,10 @@ pub struct Side {
     samples: Vec<Vec<f64>>,
 }
 
-/// `side` should beat, by `ratio`, the best side whose name starts with `peer`.
+/// `side` should beat, by `target`, the best side whose name starts with `peer`.
 struct Comparison {
+    /// Any but the first is a time.
+    metric: usize,
     side: &'static str,
     peer: &'static str,
     target: Option<f64>,
@@ -97,7 +101,18 @@ impl Report {
         peer: &'static str,
         target: Option<f64>,
     ) {
-        self.case(case).comparisons.push(Comparison { side, peer, target });
+        self.compare_time(case, 0, side, peer, target);
+    }
+
+    pub fn compare_time(
+        &mut self,
+        case: &str,
+        metric: usize,
+        side: &'static str,
+        peer: &'static str,
+        target: Option<f64>,
+    ) {
+        self.case(case).comparisons.push(Comparison { metric, side, peer, target });
     }
 
     fn sorted(side: &Side, metric: usize) -> Vec<f64> {
@@ -121,9 +136,9 @@ impl Report {
     }
 
     fn ratio(&self, case: &Case, comparison: &Comparison) -> Option<f64> {
-        let speed = |side: &Side| {
-            self.value(side, 0).powi(if self.summary == Summary::MedianTime { -1 } else { 1 })
-        };
+        let is_time = comparison.metric > 0 || self.summary == Summary::MedianTime;
+        let speed =
+            |side: &Side| self.value(side, comparison.metric).powi(if is_time { -1 } else { 1 });
         let peers = case.sides.iter().filter(|side| side.name.starts_with(comparison.peer));
         Some(
             speed(case.sides.iter().find(|side| side.name == comparison.side)?)
@@ -133,12 +148,14 @@ impl Report {
 
     fn verdicts(&self, case: &Case) -> String {
         let verdict = |comparison: &Comparison| {
-            let (ratio, Comparison { side, peer, target }) =
+            let (ratio, Comparison { metric, side, peer, target }) =
                 (self.ratio(case, comparison)?, comparison);
             let goal = target.map(|target| {
                 format!(" ({} {target}x)", if ratio >= target { "meets" } else { "MISSES" })
             });
-            Some(format!("{side} is {ratio:.2}x {peer}{}", goal.unwrap_or_default()))
+            let on =
+                if *metric > 0 { format!(" in {}", self.metrics[*metric]) } else { String::new() };
+            Some(format!("{side} is {ratio:.2}x {peer}{on}{}", goal.unwrap_or_default()))
         };
         case.comparisons.iter().filter_map(verdict).collect::<Vec<_>>().join("; ")
     }
@@ -207,7 +224,7 @@ impl Report {
             json!({ "name": side.name, "summary": Value::Object(values.collect()), "spread_percent": self.spread(side), "rounds": side.samples })
         };
         let case = |case: &Case| {
-            let comparison = |it: &Comparison| json!({ "side": it.side, "peer": it.peer, "ratio": self.ratio(case, it), "target": it.target });
+            let comparison = |it: &Comparison| json!({ "side": it.side, "peer": it.peer, "metric": self.metrics[it.metric], "ratio": self.ratio(case, it), "target": it.target });
             json!({
                 "name": case.name,
                 "sides": case.sides.iter().map(side).collect::<Value>(),
@@ -221,7 +238,8 @@ impl Report {
     }
 
     pub fn publish(&self, settings: &Settings) -> Result<()> {
-        ensure!(!self.cases.is_empty(), "no case matches --only");
+        let has_figures = !self.cases.is_empty() || settings.only.iter().any(|it| it == "memory");
+        ensure!(has_figures, "no case matches --only");
         let (table, json) = (self.table()?, format!("{:#}\n", self.json()));
         let file = |ending: &str| settings.out.join(format!("{}{ending}", self.name));
         fs::write(file(".txt"), &table)?;

@@ -1,4 +1,4 @@
-//! The vhost-user race: a libblkio client on one CPU, each server on another, one queue.
+//! The vhost-user race: a libblkio client on one CPU, each server on another.
 
 use std::path::{Path, PathBuf};
 use std::process::Child;
@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 use testkit::{Client, Io, Lab};
 
-use crate::load::{self, BareFile, VOLUME_SIZE, Workload};
+use crate::load::{self, BareFile, Fleet, NearlyIdle, VOLUME_SIZE, Workload};
 use crate::report::{DISK_METRICS, Report, Summary};
 use crate::{Place, Settings, host};
 
@@ -18,84 +18,83 @@ const OURS: &str = "ublk-crypt";
 const LIMIT: &str = "backing file";
 const MIXED: &[Io] = &[Io::Read, Io::Write];
 
-/// Each with how many times faster than QEMU we mean to be on tmpfs.
-const WORKLOADS: [(Workload, Option<f64>); 9] = [
-    (
-        Workload {
-            name: "4K mixed, depth 1, client polls",
-            size: 4 << 10,
-            depth: 1,
-            mix: MIXED,
-            polls: true,
-        },
-        Some(10.0),
-    ),
-    (
-        Workload {
-            name: "4K mixed, depth 1, client sleeps",
-            size: 4 << 10,
-            depth: 1,
-            mix: MIXED,
-            polls: false,
-        },
-        Some(3.5),
-    ),
-    (
-        Workload {
-            name: "4K read, depth 32",
-            size: 4 << 10,
-            depth: 32,
-            mix: &[Io::Read],
-            polls: false,
-        },
-        Some(7.5),
-    ),
-    (
-        Workload {
-            name: "4K write, depth 32",
-            size: 4 << 10,
-            depth: 32,
-            mix: &[Io::Write],
-            polls: false,
-        },
-        Some(7.5),
-    ),
-    (
-        Workload {
-            name: "128K read, depth 8",
-            size: 128 << 10,
-            depth: 8,
-            mix: &[Io::Read],
-            polls: false,
-        },
-        Some(9.0),
-    ),
-    (
-        Workload {
-            name: "128K write, depth 8",
-            size: 128 << 10,
-            depth: 8,
-            mix: &[Io::Write],
-            polls: false,
-        },
-        Some(11.0),
-    ),
-    (
-        Workload {
-            name: "128K mixed, depth 32",
-            size: 128 << 10,
-            depth: 32,
-            mix: MIXED,
-            polls: false,
-        },
-        None,
-    ),
-    (Workload { name: "512B mixed, depth 4", size: 512, depth: 4, mix: MIXED, polls: false }, None),
-    (
-        Workload { name: "2M mixed, depth 4", size: 2 << 20, depth: 4, mix: MIXED, polls: false },
-        None,
-    ),
-];
+const OTHER_BUILD: &str = "the other build";
+const QUEUES: i32 = 4;
+const VOLUMES: usize = 2;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Clients {
+    Sleeps,
+    Polls,
+    NearlyIdle,
+    SeveralQueues,
+    SeveralVolumes,
+}
+
+struct Row {
+    workload: Workload,
+    clients: Clients,
+    /// How many times faster than QEMU we mean to be on tmpfs.
+    target: Option<f64>,
+}
+
+const fn row(
+    name: &'static str,
+    (size, depth): (usize, usize),
+    mix: &'static [Io],
+    clients: Clients,
+    target: Option<f64>,
+) -> Row {
+    let polls = !matches!(clients, Clients::Sleeps | Clients::NearlyIdle);
+    Row { workload: Workload { name, size, depth, mix, polls }, clients, target }
+}
+
+static ROWS: [Row; 13] = {
+    use Clients::*;
+    [
+        row("4K mixed, depth 1, client polls", (4 << 10, 1), MIXED, Polls, Some(10.0)),
+        row("4K mixed, depth 1, client sleeps", (4 << 10, 1), MIXED, Sleeps, Some(3.5)),
+        row("4K mixed, nearly idle", (4 << 10, 1), MIXED, NearlyIdle, None),
+        row("4K read, depth 32", (4 << 10, 32), &[Io::Read], Sleeps, Some(7.5)),
+        row("4K write, depth 32", (4 << 10, 32), &[Io::Write], Sleeps, Some(7.5)),
+        row("16K mixed, depth 4", (16 << 10, 4), MIXED, Sleeps, None),
+        row("128K read, depth 8", (128 << 10, 8), &[Io::Read], Sleeps, Some(9.0)),
+        row("128K write, depth 8", (128 << 10, 8), &[Io::Write], Sleeps, Some(11.0)),
+        row("128K mixed, depth 32", (128 << 10, 32), MIXED, Sleeps, None),
+        row("512B mixed, depth 4", (512, 4), MIXED, Sleeps, None),
+        row("2M mixed, depth 4", (2 << 20, 4), MIXED, Sleeps, None),
+        row("16K mixed, 4 queues at depth 1", (16 << 10, 4), MIXED, SeveralQueues, None),
+        row("16K mixed, 2 volumes at depth 2", (16 << 10, 4), MIXED, SeveralVolumes, None),
+    ]
+};
+
+impl Row {
+    /// `None` if the server has too few volumes.
+    fn measure(&self, sockets: &[PathBuf], duration: Duration) -> Result<Option<Vec<f64>>> {
+        let Self { workload, clients, .. } = *self;
+        let queues = if clients == Clients::SeveralQueues { QUEUES } else { 1 };
+        let connect = |socket: &PathBuf| {
+            let memory = workload.size * workload.depth;
+            let mut client = Client::connect_queues(socket, memory, workload.polls, false, queues)?;
+            client.memory().fill(0xa5);
+            Ok(client)
+        };
+        let fleet =
+            |sockets: &[PathBuf]| sockets.iter().map(connect).collect::<Result<_>>().map(Fleet);
+        match clients {
+            Clients::SeveralVolumes if sockets.len() < VOLUMES => return Ok(None),
+            Clients::SeveralVolumes => load::measure(&mut fleet(sockets)?, workload, duration),
+            Clients::SeveralQueues => load::measure(&mut fleet(&sockets[..1])?, workload, duration),
+            Clients::NearlyIdle => {
+                load::measure(&mut NearlyIdle(connect(&sockets[0])?), workload, duration)
+            }
+            Clients::Sleeps | Clients::Polls => {
+                load::measure(&mut connect(&sockets[0])?, workload, duration)
+            }
+        }
+        .map(Some)
+    }
+}
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -107,6 +106,9 @@ pub struct Options {
     /// Also race the server on this socket. Its first 256 MiB are OVERWRITTEN
     #[arg(long, value_name = "SOCKET")]
     overwrite: Vec<PathBuf>,
+    /// Also race this other build of ublk-crypt
+    #[arg(long, value_name = "PROGRAM")]
+    beside: Option<PathBuf>,
 }
 
 struct Peer(Child);
@@ -120,9 +122,7 @@ impl Drop for Peer {
 
 /// Pins this thread to the first CPU, and returns a command prefix that pins to the last.
 fn divide_cpus() -> Result<String> {
-    let allowed = sched_getaffinity(Pid::from_raw(0))?;
-    let cpus: Vec<_> =
-        (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect();
+    let cpus = host::allowed_cpus()?;
     let mut own = CpuSet::new();
     own.set(cpus[0])?;
     sched_setaffinity(Pid::from_raw(0), &own)?;
@@ -143,7 +143,7 @@ fn start_qemu(lab: &Lab, pinned: &str, aio: &str) -> Result<(Peer, PathBuf)> {
         "exec {pinned} qemu-storage-daemon --object secret,id=key,file=key --object iothread,id=io \
          --blockdev file,node-name=file,filename=image,locking=off,aio={aio},cache.direct={direct} \
          --blockdev luks,node-name=luks,file=file,key-secret=key --pidfile {aio}.pid \
-         --export vhost-user-blk,id=disk,node-name=luks,writable=on,iothread=io,addr.type=unix,addr.path={aio}.sock"
+         --export vhost-user-blk,id=disk,node-name=luks,writable=on,num-queues={QUEUES},iothread=io,addr.type=unix,addr.path={aio}.sock"
     );
     let mut peer = Peer(lab.command(&script).spawn()?);
     while !lab.path(&format!("{aio}.pid")).exists() {
@@ -156,7 +156,7 @@ fn start_qemu(lab: &Lab, pinned: &str, aio: &str) -> Result<(Peer, PathBuf)> {
 pub fn race(settings: &Settings, options: &Options) -> Result<Report> {
     let dir = &options.place.dir;
     let storage = if host::is_tmpfs(dir) { "tmpfs" } else { "a disk with O_DIRECT" };
-    let title = format!("vhost-user-blk on {storage}, random offsets, one queue; median round");
+    let title = format!("vhost-user-blk on {storage}, random offsets; median round");
     let mut report = Report::new(
         format!("vhost-user-{}", host::storage_name(dir)),
         title,
@@ -170,36 +170,48 @@ pub fn race(settings: &Settings, options: &Options) -> Result<Report> {
     let lab = make_image(dir)?;
     let pinned = divide_cpus()?;
 
-    lab.try_run(&format!("{pinned} ublk-crypt open image race -d key --vhost-user ours.sock"))?;
-    let mut servers = vec![(OURS.to_owned(), lab.path("ours.sock"))];
+    let mut servers = Vec::new();
+    let other = options.beside.as_ref().map(std::fs::canonicalize).transpose()?;
+    let builds = [(OURS, testkit::program())].into_iter().chain(other.map(|it| (OTHER_BUILD, it)));
+    for (build, (name, program)) in builds.enumerate() {
+        std::os::unix::fs::symlink(program, lab.path(&format!("build{build}")))?;
+        let open = |volume| {
+            let name = format!("race{build}-{volume}");
+            let image = if build + volume == 0 { "image" } else { &name };
+            lab.try_run(&format!(
+                "[ -e {image} ] || {{ cp --reflink=never image {image}; sync {image}; }}
+                 {pinned} ./build{build} open {image} {name} -d key --vhost-user {name}.sock"
+            ))?;
+            Ok(lab.path(&format!("{name}.sock")))
+        };
+        servers.push((name.to_owned(), (0..VOLUMES).map(open).collect::<Result<Vec<_>>>()?));
+    }
     let mut peers = Vec::new();
     for aio in ["threads", "io_uring"].into_iter().chain((!host::is_tmpfs(dir)).then_some("native"))
     {
         let (peer, socket) = start_qemu(&lab, &pinned, aio)?;
         peers.push(peer);
-        servers.push((format!("QEMU, aio={aio}"), socket));
+        servers.push((format!("QEMU, aio={aio}"), vec![socket]));
     }
     servers.extend(
-        options.overwrite.iter().map(|socket| (socket.display().to_string(), socket.clone())),
+        options.overwrite.iter().map(|socket| (socket.display().to_string(), vec![socket.clone()])),
     );
 
     let duration = Duration::try_from_secs_f64(options.seconds)?;
     for round in settings.rounds(5) {
-        for (workload, target) in
-            WORKLOADS.into_iter().filter(|(workload, _)| settings.wants(workload.name))
-        {
-            for (name, socket) in &servers {
+        for row in ROWS.iter().filter(|row| settings.wants(row.workload.name)) {
+            let Row { workload, target, .. } = *row;
+            for (name, sockets) in &servers {
                 host::check_interrupt()?;
-                let mut client =
-                    Client::connect(socket, workload.size * workload.depth, workload.polls, false)
-                        .context(name.clone())?;
-                client.memory().fill(0xa5);
-                report.record(workload.name, name, load::measure(&mut client, workload, duration)?);
+                if let Some(sample) = row.measure(sockets, duration).context(name.clone())? {
+                    report.record(workload.name, name, sample);
+                }
             }
             let mut bare = BareFile::open(&lab.path("image"), workload)?;
             report.record(workload.name, LIMIT, load::measure(&mut bare, workload, duration)?);
             if round == 0 {
                 let in_memory = host::is_tmpfs(dir);
+                report.compare(workload.name, OURS, OTHER_BUILD, None);
                 report.compare(workload.name, OURS, "QEMU", target.filter(|_| in_memory));
                 report.compare(
                     workload.name,

@@ -1,7 +1,8 @@
-//! An independent vhost-user-blk client: libblkio, with one queue.
+//! An independent vhost-user-blk client: libblkio.
 
 use std::mem::MaybeUninit;
 use std::path::Path;
+use std::ptr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -19,7 +20,9 @@ pub enum Io {
 }
 
 pub struct Client {
-    queue: Blkioq,
+    queues: Vec<Blkioq>,
+    /// Where the next request goes.
+    next_queue: usize,
     memory: MemoryRegion,
     pub device: Blkio,
 }
@@ -27,22 +30,28 @@ pub struct Client {
 impl Client {
     /// A client that `polls` spins for completions, and otherwise sleeps.
     pub fn connect(socket: &Path, memory: usize, polls: bool, read_only: bool) -> Result<Self> {
+        Self::connect_queues(socket, memory, polls, read_only, 1)
+    }
+
+    /// Requests take turns among the queues. With several, use [`collect`](Self::collect).
+    pub fn connect_queues(
+        socket: &Path,
+        memory: usize,
+        polls: bool,
+        read_only: bool,
+        queues: i32,
+    ) -> Result<Self> {
         let mut device = Blkio::new("virtio-blk-vhost-user")?;
         device.set_str("path", socket.to_str().context("the socket's path is not UTF-8")?)?;
         device.set_bool("read-only", read_only)?;
         device.connect()?;
-        device.set_i32("num-queues", (!polls).into())?;
-        device.set_i32("num-poll-queues", polls.into())?;
+        device.set_i32("num-queues", queues * i32::from(!polls))?;
+        device.set_i32("num-poll-queues", queues * i32::from(polls))?;
         let started = device.start()?;
-        let queue = started
-            .queues
-            .into_iter()
-            .chain(started.poll_queues)
-            .next()
-            .context("no queue was started")?;
+        let queues = started.queues.into_iter().chain(started.poll_queues).collect();
         let memory = device.alloc_mem_region(memory.next_multiple_of(4096))?;
         device.map_mem_region(&memory)?;
-        Ok(Self { queue, memory, device })
+        Ok(Self { queues, next_queue: 0, memory, device })
     }
 
     pub fn new(socket: &Path) -> Self {
@@ -72,19 +81,24 @@ impl Client {
     /// `at` is the data's place in [`memory`](Self::memory), and names the request when it ends.
     #[inline]
     pub fn start(&mut self, io: Io, offset: u64, at: usize, len: usize) {
-        let flags = ReqFlags::empty();
+        let has_data = matches!(io, Io::Read | Io::Write);
+        let data = if has_data { self.memory()[at..][..len].as_mut_ptr() } else { ptr::null_mut() };
+        self.next_queue =
+            if self.next_queue + 1 < self.queues.len() { self.next_queue + 1 } else { 0 };
+        let (queue, flags) = (&mut self.queues[self.next_queue], ReqFlags::empty());
         match io {
-            Io::Read | Io::Write => {
-                let data = self.memory()[at..][..len].as_mut_ptr();
-                match io {
-                    Io::Read => self.queue.read(offset, data, len, at, flags),
-                    _ => self.queue.write(offset, data, len, at, flags),
-                }
-            }
-            Io::WriteZeroes => self.queue.write_zeroes(offset, len as u64, at, flags),
-            Io::Discard => self.queue.discard(offset, len as u64, at, flags),
-            Io::Flush => self.queue.flush(at, flags),
+            Io::Read => queue.read(offset, data, len, at, flags),
+            Io::Write => queue.write(offset, data, len, at, flags),
+            Io::WriteZeroes => queue.write_zeroes(offset, len as u64, at, flags),
+            Io::Discard => queue.discard(offset, len as u64, at, flags),
+            Io::Flush => queue.flush(at, flags),
         }
+    }
+
+    /// Submits, and appends whatever has ended on any queue, without waiting.
+    #[inline]
+    pub fn collect(&mut self, ended: &mut Vec<(usize, bool)>) -> Result<()> {
+        self.queues.iter_mut().try_for_each(|queue| Self::complete(queue, 0, None, ended))
     }
 
     /// Waits for at least one request, and appends the place and success of each that has ended.
@@ -99,8 +113,18 @@ impl Client {
         mut timeout: Duration,
         ended: &mut Vec<(usize, bool)>,
     ) -> Result<()> {
+        Self::complete(&mut self.queues[0], 1, Some(&mut timeout), ended)
+    }
+
+    #[inline]
+    fn complete(
+        queue: &mut Blkioq,
+        least: usize,
+        timeout: Option<&mut Duration>,
+        ended: &mut Vec<(usize, bool)>,
+    ) -> Result<()> {
         let mut completions = [const { MaybeUninit::uninit() }; 64];
-        let count = self.queue.do_io(&mut completions, 1, Some(&mut timeout), None)?;
+        let count = queue.do_io(&mut completions, least, timeout, None)?;
         // SAFETY: `do_io` has filled in the first `count`.
         let filled =
             completions[..count].iter().map(|completion| unsafe { completion.assume_init_ref() });

@@ -97,11 +97,15 @@ fn as_json((name, sample): (&Name, &Sample)) -> Value {
     for (kind, totals) in Kind::ALL.iter().zip(&sample.totals) {
         let latency = QUANTILES
             .map(|(label, at)| (label, totals.latency(at).map(|time| time.as_nanos() as u64)));
+        let [cipher, store] = totals.mean_times().map(|time| Some(time?.as_nanos() as u64));
         volume[kind.name()] = json!({
             "requests": totals.requests,
             "bytes": totals.bytes,
             "errors": totals.errors,
+            "in_flight": totals.in_flight,
             "latency_ns": BTreeMap::from(latency),
+            "cipher_ns": cipher,
+            "store_ns": store,
         });
     }
     volume
@@ -109,17 +113,18 @@ fn as_json((name, sample): (&Name, &Sample)) -> Value {
 
 fn table(samples: &Samples) -> Result<()> {
     let heading =
-        ["NAME", "RESTARTS", "OPERATION", "REQUESTS", "BYTES", "ERRORS", "P50", "P99", "P99.9"];
-    let mut rows = vec![heading.map(String::from).to_vec()];
+        "NAME RESTARTS OPERATION REQUESTS BYTES ERRORS P50 P99 P99.9 CIPHER STORE IN-FLIGHT";
+    let mut rows = vec![heading.split(' ').map(String::from).collect()];
+    let show = |time: Option<Duration>| time.map_or("-".into(), |time| format!("{time:.1?}"));
     for (name, sample) in samples {
         for (kind, totals) in Kind::ALL.iter().zip(&sample.totals) {
             let mut row = vec![name.to_string(), sample.restarts.to_string(), kind.name().into()];
             row.extend(
                 [totals.requests, totals.bytes, totals.errors].map(|count| count.to_string()),
             );
-            row.extend(QUANTILES.map(|(_, at)| {
-                totals.latency(at).map_or("-".into(), |time| format!("{time:.1?}"))
-            }));
+            row.extend(QUANTILES.map(|(_, at)| show(totals.latency(at))));
+            row.extend(totals.mean_times().map(show));
+            row.push(totals.in_flight.to_string());
             rows.push(row);
         }
     }
@@ -162,6 +167,14 @@ fn prometheus(samples: &Samples) -> String {
         &per_kind(|totals| totals.bytes),
     );
     family("errors_total", "counter", "Requests that failed.", &per_kind(|totals| totals.errors));
+    family("in_flight", "gauge", "Requests being served.", &per_kind(|totals| totals.in_flight));
+    for (index, place) in ["cipher", "store"].into_iter().enumerate() {
+        let help = format!("Time that requests spent in the {place}, estimated from a sample.");
+        family(&format!("{place}_seconds_total"), "counter", &help, &|sample| {
+            let total = |totals: &Totals| totals.estimated_times()[index].as_secs_f64().to_string();
+            Kind::ALL.iter().map(operation).zip(sample.totals.iter().map(total)).collect()
+        });
+    }
     family(
         "latency_seconds",
         "summary",

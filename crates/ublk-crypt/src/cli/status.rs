@@ -94,7 +94,7 @@ fn describe(volume: &VolumeInfo) -> Value {
         "engine": record.engine,
         "read_only": record.properties.policy.read_only,
         "allow_discards": record.properties.policy.allow_discards,
-        "access": record.access,
+        "access": volume.access(),
         "queues": tuning.queues,
         "queue_depth": tuning.depth,
         "cpus": record.tuning.cpus.as_ref().map(ToString::to_string),

@@ -82,6 +82,7 @@ pub fn refresh(name: &Name, tuning: Tuning) -> Reply {
         _ => File::open(THIS_PROGRAM)?,
     };
     let volume = registry::get(name)?;
+    volume.record.endpoint.check_servable()?;
     if volume.version == 1 && volume.record.phase != Phase::Suspended {
         // That version's keeper hands over a key that can be checked only against the header.
         header_of(&volume, volume.location().header_path())?;

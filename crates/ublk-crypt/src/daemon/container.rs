@@ -5,7 +5,6 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use nix::sched::{CloneFlags, setns, unshare};
@@ -18,15 +17,9 @@ use crate::sys::ExactPath;
 use crate::sys::file::{FileId, path_of};
 use crate::sys::mounts::Mount;
 use crate::sys::process::Process;
+use crate::sys::process::has_own_pid_namespace;
 
 const HOST_ROOT: &str = "/proc/1/root";
-/// The kernel fixes the inode number of the first PID namespace.
-const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
-
-pub fn has_own_pid_namespace() -> bool {
-    fs::metadata("/proc/self/ns/pid").is_ok_and(|namespace| namespace.ino() != HOST_PID_NAMESPACE)
-}
-
 /// The host, as seen from a container that shares its PID namespace.
 pub struct Host {
     own_mounts: Vec<Mount>,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 pub use super::abandoned::check_not_abandoned;
-use super::container::{Host, has_own_pid_namespace};
+use super::container::Host;
 use super::directory::VolumeLock;
 use super::error::{Error, Result};
 use super::lifecycle::Phase;
@@ -20,8 +20,11 @@ pub use crate::frontend::EndpointSpec as Frontend;
 use crate::frontend::{Clients, Properties, Tuning};
 use crate::luks::{Header, VolumeKey};
 use crate::sys::file::FileId;
+use crate::sys::process::has_own_pid_namespace;
 use crate::sys::retry_until_ok;
-use crate::volume::{Claimed, Location, PartitionTable, Policy, Shared, Store, header};
+use crate::volume::{
+    Access, Claimed, Location, PartitionTable, Policy, Shared, Store, Topology, header,
+};
 
 #[derive(Clone)]
 pub struct Plan {
@@ -170,8 +173,10 @@ fn create(plan: &Plan, claimed: Claimed, key: &VolumeKey) -> Result<Handoff> {
     let Claimed { store, header, geometry, size, .. } = &claimed;
     let logical_block_size =
         plan.logical_block_size.map_or_else(|| block_size_of(&claimed, key), Ok)?;
-    let access =
-        store.best_access(geometry.data_offset, plan.frontend.granularity(logical_block_size));
+    let access = store.best_access(geometry.data_offset, logical_block_size);
+    let topology = Topology::of(store.id, geometry.data_offset);
+    let wants_discards =
+        plan.policy.allow_discards || header.flags.iter().any(|flag| flag == "allow-discards");
     let fingerprint = header.check_supported()?.value.clone();
     let store_fingerprint = match plan.location.header {
         Some(_) => header::describe(&plan.location.device)
@@ -182,13 +187,15 @@ fn create(plan: &Plan, claimed: Claimed, key: &VolumeKey) -> Result<Handoff> {
     let properties = Properties {
         size: *size,
         logical_block_size,
-        physical_block_size: logical_block_size.max(geometry.sector_size),
-        volatile_cache: store.has_volatile_cache(access),
+        physical_block_size: logical_block_size
+            .max(geometry.sector_size)
+            .max(topology.physical_block_size),
+        volatile_cache: !topology.write_through || access != Access::Direct,
         policy: Policy {
             read_only: store.read_only,
-            allow_discards: plan.policy.allow_discards
-                || header.flags.iter().any(|flag| flag == "allow-discards"),
+            allow_discards: wants_discards && topology.can_discard,
         },
+        hints: topology.hints,
     };
 
     let lock = registry::lock(&plan.name)?;
@@ -246,6 +253,7 @@ fn check_same_volume(plan: &Plan, record: &Record) -> Result<Header> {
     {
         return Err(cannot_reopen(plan, "it was opened with other options"));
     }
+    record.endpoint.check_servable()?;
     match record.phase {
         Phase::Failed => Err(cannot_reopen(plan, "it had failed")),
         _ => Ok(header),

@@ -11,7 +11,7 @@ use seccompiler::{SeccompCondition, SeccompFilter, SeccompRule};
 
 use super::error::{Error, Result};
 use crate::sys::file::BLKDISCARD;
-use crate::sys::process::become_io_flusher;
+use crate::sys::process::{become_io_flusher, share_one_heap};
 
 /// A server can move data on the descriptors that it has, and nothing else.
 const SYSTEM_CALLS: &[libc::c_long] = &[
@@ -77,13 +77,19 @@ pub(super) fn offer_to_oom_killer() {
 /// For a keeper, whose servers inherit all of this.
 pub(super) fn prepare_keeper(serves_kernel: bool) -> Result<()> {
     std::env::set_current_dir("/")?;
+    prepare_server(serves_kernel)?;
     if serves_kernel {
         avoid_reclaim()?;
-        stay_resident()?;
         // Lets a server without capabilities use the lowest real-time priority, and no other.
         setrlimit(Resource::RLIMIT_RTPRIO, 1, 1)?;
     }
     Ok(())
+}
+
+/// Before any thread starts.
+pub(super) fn prepare_server(serves_kernel: bool) -> Result<()> {
+    share_one_heap();
+    if serves_kernel { stay_resident() } else { Ok(()) }
 }
 
 pub(super) fn avoid_reclaim() -> Result<()> {
@@ -91,8 +97,12 @@ pub(super) fn avoid_reclaim() -> Result<()> {
 }
 
 /// Reading a page back in may need the very disk that this process serves.
-pub(super) fn stay_resident() -> Result<()> {
-    mlockall(MlockAllFlags::MCL_CURRENT | MlockAllFlags::MCL_FUTURE)
+fn stay_resident() -> Result<()> {
+    // The program is read in now. Stacks and buffers come later, and cost only what is used of them.
+    mlockall(MlockAllFlags::MCL_CURRENT)
+        .and_then(|()| {
+            mlockall(MlockAllFlags::MCL_FUTURE | MlockAllFlags::from_bits_retain(libc::MCL_ONFAULT))
+        })
         .map_err(Error::CannotLockMemory)
 }
 
@@ -122,7 +132,8 @@ pub(super) fn restrict_system_calls() -> io::Result<()> {
             rules.insert(call, only_if(2, SeccompCmpOp::MaskedEq(libc::PROT_EXEC as u64), 0)?);
         }
         rules.insert(libc::SYS_ioctl, only_if(1, SeccompCmpOp::Eq, BLKDISCARD as _)?);
-        let commands = [libc::F_GETFD, libc::F_OFD_GETLK, libc::F_OFD_SETLK];
+        let commands =
+            [libc::F_GETFD, libc::F_GETFL, libc::F_SETFL, libc::F_OFD_GETLK, libc::F_OFD_SETLK];
         let commands = commands.iter().map(|&command| only_if(1, SeccompCmpOp::Eq, command as u64));
         rules.insert(libc::SYS_fcntl, commands.collect::<Result<Vec<_>, _>>()?.concat());
         rules.insert(libc::SYS_sched_setscheduler, only_if(0, SeccompCmpOp::Eq, 0)?);

@@ -12,7 +12,7 @@ use super::name::Name;
 use super::record::Record;
 use crate::sys::file::FileId;
 use crate::sys::process::Process;
-use crate::volume::{Kind, Location, Shared};
+use crate::volume::{Access, Kind, Location, Shared};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
@@ -131,6 +131,13 @@ impl VolumeInfo {
         // One that gives up waiting is not noticed until its turn comes.
         let is_there = |pid: &i32| *pid == 0 || Process::open(*pid as u32).is_ok();
         self.record.clients.iter().copied().filter(|_| self.keeper_alive).filter(is_there)
+    }
+
+    pub fn access(&self) -> Access {
+        match self.shared() {
+            Ok(shared) if shared.buffered.load(Relaxed) => Access::Buffered,
+            _ => self.record.access,
+        }
     }
 
     pub fn shared(&self) -> Result<Shared> {

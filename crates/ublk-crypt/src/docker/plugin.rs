@@ -8,7 +8,7 @@ use super::engine::{Engine, FIRST_USER, OWNER};
 use super::error::{Error, Result};
 use super::keys::Keys;
 use super::options;
-use super::users::{PODMAN, Users};
+use super::users::{MountCalls, PODMAN, Users};
 use crate::daemon::log;
 use crate::error::{Categorized, Category};
 use crate::volume::locate;
@@ -27,13 +27,14 @@ pub struct Plugin {
     pub(super) keys: Keys,
     pub(super) users_dir: PathBuf,
     policy: Policy,
+    mount_calls: MountCalls,
 }
 
 impl Plugin {
     /// `users_dir` must not outlast a reboot.
     pub fn new(catalog: Catalog, keys: Keys, users_dir: PathBuf, policy: Policy) -> Result<Self> {
         private_folder(&users_dir)?;
-        Ok(Self { catalog, keys, users_dir, policy })
+        Ok(Self { catalog, keys, users_dir, policy, mount_calls: MountCalls::default() })
     }
 
     /// Succeeds if the same volume exists already, since engines repeat calls that time out.
@@ -116,7 +117,7 @@ impl Plugin {
             self.users(&volume).add(id)?;
             Ok(path)
         };
-        mount().inspect_err(|_| {
+        self.mount_calls.track(mount).inspect_err(|_| {
             if let Err(error) = self.release(&volume) {
                 log(format_args!("cannot lock {name} again: {error}"));
             }
@@ -153,7 +154,7 @@ impl Plugin {
     /// Locks the volume unless it is used. Returns whether it is locked now.
     pub(super) fn release(&self, volume: &VolumeLock) -> Result<bool> {
         let users = self.users(volume);
-        if users.are_believable() && volume.device()?.is_some() {
+        if users.are_believable(&self.mount_calls) && volume.device()?.is_some() {
             return Ok(false);
         }
         match volume.detach() {

@@ -212,6 +212,16 @@ fn a_volume_is_revived_while_it_is_used_and_locked_when_its_unmount_never_comes(
 }
 
 #[test]
+fn a_volume_stays_unlocked_while_its_containers_other_volumes_may_be_mounting() {
+    let (served, mut activity) = (Served::new(DOCKER), Activity::new());
+    served.call(DOCKER, "Mount", "slow").unwrap();
+    let a_minute_ago = SystemTime::now() - std::time::Duration::from_secs(60);
+    File::open(served.host.path("users/v")).unwrap().set_modified(a_minute_ago).unwrap();
+    (0..2).for_each(|_| served.plugin.reconcile(&mut activity).unwrap());
+    assert!(served.host.path("users/v").exists());
+}
+
+#[test]
 fn what_a_killed_mount_or_unmount_left_unlocked_is_locked_again() {
     let served = Served::new(DOCKER);
     for nth in 1..8 {

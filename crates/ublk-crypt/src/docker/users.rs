@@ -7,15 +7,41 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use crate::error::IoContext;
 use crate::volumes::VolumeLock;
 
 /// How long a container may take from Mount to having the volume in its namespace.
 const STARTING_TIME: Duration = Duration::from_secs(30);
+/// The same, while the engine keeps mounting volumes, which may be that container's others.
+const LONGEST_STARTING_TIME: Duration = Duration::from_secs(600);
 /// Podman counts its users itself, keeps that count across restarts, and always sends this ID.
 pub(super) const PODMAN: &str = "2f73349cfc4630255319c6c8dfc1b46a8996ace9d14d8e07563b165915918ec2";
+
+/// The Mount calls for all volumes: how many are under way, and the last to end.
+#[derive(Default)]
+pub(super) struct MountCalls(Mutex<(u32, Option<Instant>)>);
+
+impl MountCalls {
+    fn state(&self) -> MutexGuard<'_, (u32, Option<Instant>)> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn track<T>(&self, call: impl FnOnce() -> T) -> T {
+        self.state().0 += 1;
+        let outcome = call();
+        let mut state = self.state();
+        *state = (state.0 - 1, Some(Instant::now()));
+        outcome
+    }
+
+    fn are_recent(&self) -> bool {
+        let (under_way, last) = *self.state();
+        under_way > 0 || last.is_some_and(|last| last.elapsed() < STARTING_TIME)
+    }
+}
 
 /// How often each ID has mounted a volume. `docker cp` reuses the ID of a running container.
 ///
@@ -70,10 +96,10 @@ impl Users {
         self.counts.is_empty()
     }
 
-    pub fn are_believable(&self) -> bool {
+    pub fn are_believable(&self, mounts: &MountCalls) -> bool {
+        let limit = if mounts.are_recent() { LONGEST_STARTING_TIME } else { STARTING_TIME };
         let changed = fs::metadata(&self.path).and_then(|file| file.modified());
         let age = changed.ok().and_then(|time| time.elapsed().ok());
-        self.counts.contains_key(PODMAN)
-            || !self.is_empty() && age.is_none_or(|age| age < STARTING_TIME)
+        self.counts.contains_key(PODMAN) || !self.is_empty() && age.is_none_or(|age| age < limit)
     }
 }

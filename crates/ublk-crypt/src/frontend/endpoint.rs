@@ -12,7 +12,6 @@ use super::properties::Properties;
 use super::tuning::Tuning;
 use super::ublk::{self, Disk, Shape};
 use super::vhost_user::{Clients, SocketSpec};
-use crate::queue::SECTOR;
 use crate::sys::ExactPath;
 
 /// What the clients of an open volume reach.
@@ -41,15 +40,6 @@ pub enum EndpointSpec {
 }
 
 impl EndpointSpec {
-    /// Every request will be a multiple of this.
-    pub fn granularity(&self, logical_block_size: u32) -> u32 {
-        match self {
-            Self::Ublk { .. } => logical_block_size,
-            // A client may ignore the block size.
-            Self::VhostUser(_) => SECTOR as u32,
-        }
-    }
-
     /// Whether the host's I/O would wait for ever if the volume's processes were killed.
     pub fn can_hang_host(&self) -> bool {
         matches!(self, Self::Ublk { recovery: true, .. })
@@ -71,7 +61,7 @@ impl EndpointSpec {
     pub fn create(&self, properties: Properties, tuning: &Tuning) -> Result<(Endpoint, Clients)> {
         match self {
             &Self::Ublk { id, max_request, recovery } => {
-                let shape = Shape::plan(tuning.queues, tuning.depth, max_request, &tuning.cpus()?)?;
+                let shape = Shape::plan(tuning.queues, tuning.depth, max_request)?;
                 ublk::check_driver()?;
                 Ok((
                     Endpoint::Ublk(Disk::add(id, shape, properties, recovery)?),

@@ -26,6 +26,11 @@ pub enum Error {
         "{option} cannot change from {value} while the disk is attached; close the volume and open it again"
     )]
     Fixed { option: &'static str, value: u16 },
+    #[error(
+        "ublk-crypt 0.1.0 made this disk, and only that version can serve it; to upgrade, close the \
+         volume and open it again"
+    )]
+    EarlierDisk,
     #[error("the volume is in use: {0}")]
     InUse(String),
     #[error(

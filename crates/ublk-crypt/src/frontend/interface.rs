@@ -12,7 +12,7 @@ use super::error::Result;
 use super::properties::Properties;
 use super::tuning::Tuning;
 use super::vhost_user::{Clients, Reconfigure};
-use crate::queue::{Layout, Queue};
+use crate::queue::Queue;
 use crate::sys::cpus::Cpus;
 use crate::sys::process::Process;
 use crate::volume::State;
@@ -70,14 +70,15 @@ pub struct WrittenBack {
 }
 
 /// What one worker thread of a server is given.
-pub struct Worker<'a> {
+pub struct Worker<'v, 'a> {
     pub index: usize,
     pub count: usize,
     pub name: &'a str,
+    pub logical_block_size: u32,
     pub tuning: &'a Tuning,
     pub placement: &'a Placement,
     /// From [`Frontend::open_device`].
-    pub device: Option<&'a File>,
+    pub device: Option<&'v File>,
     /// Closed when it is time to stop.
     pub orders: Receiver<Reconfigure>,
     /// Signalled after each order, and after `orders` is closed.
@@ -110,6 +111,11 @@ pub trait Frontend: Sync {
 
     /// Refuses options that cannot take effect while clients are attached.
     fn check_change(&self, wanted: &Tuning, current: &Tuning, clients: &Clients) -> Result<()>;
+
+    /// Refuses an endpoint that only the program that made it can serve.
+    fn check_servable(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// Whether clients wait for a successor when a server ends.
     fn has_recovery(&self) -> bool {
@@ -153,8 +159,8 @@ pub trait Frontend: Sync {
         Ok(())
     }
 
-    /// In the server: the depth and buffers of each of `workers` queues.
-    fn queue_layout(&self, tuning: &Tuning, workers: usize) -> (u16, Layout);
+    /// In the server: the depth of each worker's queue.
+    fn depth(&self, tuning: &Tuning) -> u16;
 
     /// In the server, once its predecessor has gone.
     fn open_device(&self) -> io::Result<Option<File>> {
@@ -162,5 +168,5 @@ pub trait Frontend: Sync {
     }
 
     /// In the server: one thread's loop.
-    fn serve(&self, queue: &mut Queue<'_>, worker: Worker<'_>) -> Result<()>;
+    fn serve<'v>(&self, queue: &mut Queue<'v>, worker: Worker<'v, '_>) -> Result<()>;
 }

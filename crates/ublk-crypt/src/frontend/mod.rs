@@ -3,6 +3,7 @@
 mod endpoint;
 mod error;
 mod interface;
+mod polling;
 mod properties;
 pub mod stream;
 mod tuning;

@@ -1,11 +1,8 @@
-//! What every front end presents, and the memory that it may use for that.
+//! What every front end presents.
 
 use serde::{Deserialize, Serialize};
 
-use crate::volume::Policy;
-
-/// The I/O buffers of all of a volume's queues fit in this, unless options ask for more.
-pub(super) const BUFFER_BUDGET: usize = 32 << 20;
+use crate::volume::{IoHints, Policy};
 
 /// What a client sees of a disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,4 +13,6 @@ pub struct Properties {
     /// Whether a completed write still needs a flush to be durable.
     pub volatile_cache: bool,
     pub policy: Policy,
+    #[serde(default)]
+    pub hints: IoHints,
 }

@@ -4,30 +4,41 @@ use std::io::{self, Read};
 
 use super::error::{Error, Result};
 use crate::error::IoContext;
-use crate::queue::{Config, Event, Layout, Op, Outcome, Queue, Request, SECTOR, Tag};
+use crate::queue::{
+    Config, Event, Op, Outcome, Plaintext, Queue, Request, SECTOR, Sharing, Span, Tag,
+};
+use crate::secret::Secret;
 use crate::volume::{Access, Volume};
 
 /// Inline I/O is done when it returns, so one buffer will do, small enough to stay in the cache.
-const INLINE: (u16, usize) = (1, 256 << 10);
+const INLINE: (u16, usize) = (1, 128 << 10);
 /// The depth and chunk size that keep a disk busy.
-const QUEUED: (u16, usize) = (16, 512 << 10);
+const QUEUED: (u16, usize) = (8, 512 << 10);
 
 /// Chunks in flight, which take their tags in rotation and are waited for in order.
 struct Pipeline<'a> {
+    /// Before the buffers, so that it has drained when they are dropped.
     queue: Queue<'a>,
+    buffers: Vec<Secret>,
     chunk: usize,
     /// For each tag, its request and, once it has finished, the outcome.
     chunks: Vec<Option<(Request, Option<Outcome>)>>,
 }
 
 impl<'a> Pipeline<'a> {
-    fn new(volume: &'a Volume, access: Access) -> Result<Self> {
+    fn new(volume: &'a Volume, sharing: &'a Sharing, access: Access) -> Result<Self> {
         let (depth, chunk) = if access == Access::Inline { INLINE } else { QUEUED };
-        let layout = Layout::PerTag { size: chunk, registered: false };
-        let mut queue = Queue::new(volume, Config { index: 0, depth, layout, access })?;
+        let buffers = (0..depth).map(|_| Secret::zeroed(chunk)).collect::<io::Result<_>>()?;
+        let config = Config { index: 0, depth, access, locked: false };
+        let mut queue = Queue::new(volume, sharing, config)?;
         queue.enable(None)?;
         queue.hold_fence(true)?;
-        Ok(Self { queue, chunk, chunks: vec![None; depth.into()] })
+        Ok(Self { queue, buffers, chunk, chunks: vec![None; depth.into()] })
+    }
+
+    fn buffer(&mut self, tag: Tag) -> &mut [u8] {
+        assert!(self.chunks[usize::from(tag)].is_none(), "the queue has the buffer");
+        &mut self.buffers[usize::from(tag)]
     }
 
     fn tags(&self) -> impl Iterator<Item = Tag> + Clone + use<> {
@@ -36,8 +47,11 @@ impl<'a> Pipeline<'a> {
 
     fn start(&mut self, tag: Tag, op: Op, offset: u64, len: u64) {
         let request = Request { op, sector: offset / SECTOR, len, durable: false };
+        let data = &mut self.buffer(tag)[..len as usize];
+        let span = Span { start: data.as_mut_ptr(), len: data.len() };
         self.chunks[usize::from(tag)] = Some((request, None));
-        self.queue.submit(tag, request);
+        // SAFETY: the buffer outlives the queue, and is not lent out until the request has finished.
+        unsafe { self.queue.submit(tag, request, Plaintext::Memory(&[span])) };
         while self.queue.work() {}
         self.queue.poll();
     }
@@ -74,7 +88,7 @@ impl<'a> Pipeline<'a> {
     /// Writes `bytes` at the start of a sector, and keeps the rest of it.
     fn write_partial_sector(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
         self.run_alone(0, Op::Read, offset, SECTOR)?;
-        self.queue.buffer(0)[..bytes.len()].copy_from_slice(bytes);
+        self.buffer(0)[..bytes.len()].copy_from_slice(bytes);
         self.run_alone(0, Op::Write, offset, SECTOR)
     }
 }
@@ -85,12 +99,13 @@ pub fn export(
     mut deliver: impl FnMut(&[u8], u64) -> io::Result<()>,
 ) -> Result<()> {
     // The page cache reads ahead of a sequential reader, and may already hold the data.
-    let mut pipeline = Pipeline::new(volume, Access::Inline)?;
+    let sharing = Sharing::new(1)?;
+    let mut pipeline = Pipeline::new(volume, &sharing, Access::Inline)?;
     let size = volume.shared.size();
     for offset in (0..size).step_by(pipeline.chunk) {
         let len = (size - offset).min(pipeline.chunk as u64);
         pipeline.run_alone(0, Op::Read, offset, len)?;
-        deliver(&pipeline.queue.buffer(0)[..len as usize], offset)?;
+        deliver(&pipeline.buffer(0)[..len as usize], offset)?;
     }
     Ok(())
 }
@@ -101,19 +116,18 @@ pub fn import(volume: &Volume, mut input: impl Read, mut progress: impl FnMut(u6
         Access::Direct => Access::Direct,
         _ => Access::Inline,
     };
-    let mut pipeline = Pipeline::new(volume, access)?;
+    let sharing = Sharing::new(1)?;
+    let mut pipeline = Pipeline::new(volume, &sharing, access)?;
     let size = volume.shared.size();
     let mut written = 0;
     for tag in pipeline.tags().cycle() {
         pipeline.finish(tag)?;
         let room = (size - written).min(pipeline.chunk as u64) as usize;
-        let buffer = &mut pipeline.queue.buffer(tag)[..room];
+        let buffer = &mut pipeline.buffer(tag)[..room];
         let filled = fill(&mut input, buffer)
             .doing(format_args!("cannot read the input after {written} bytes"))?;
         let whole = filled - filled % SECTOR as usize;
-        let tail = (whole < filled)
-            .then(|| crate::secret::Secret::copy_of(&buffer[whole..filled]))
-            .transpose()?;
+        let tail = (whole < filled).then(|| Secret::copy_of(&buffer[whole..filled])).transpose()?;
         pipeline.start(tag, Op::Write, written, whole as u64);
         if let Some(tail) = tail {
             pipeline.drain()?;

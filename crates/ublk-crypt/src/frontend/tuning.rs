@@ -1,11 +1,17 @@
 //! The options that a user may change on an open volume.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use xts_engine::Backend;
 
 use super::error::{Error, Result};
 use crate::error::IoContext;
 use crate::sys::cpus::Cpus;
+use crate::volume::MAX_THREADS;
+
+const DEFAULT_MOST_WORKERS: usize = 8;
+const DEFAULT_POLL_MICROS: u32 = 50;
 
 /// Options that affect speed and never data. `None` asks for the default.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -33,6 +39,16 @@ impl Tuning {
             .clone()
             .map_or_else(Cpus::inherited, Ok)
             .doing("cannot read the CPU affinity")?)
+    }
+
+    /// How many threads can be put to use.
+    pub(super) fn workers(&self) -> Result<usize> {
+        let most = if self.cpus.is_some() { MAX_THREADS } else { DEFAULT_MOST_WORKERS };
+        Ok(self.cpus()?.0.len().min(most))
+    }
+
+    pub(super) fn poll(&self) -> Duration {
+        Duration::from_micros(self.poll_micros.unwrap_or(DEFAULT_POLL_MICROS).into())
     }
 
     pub fn check(&self) -> Result<()> {

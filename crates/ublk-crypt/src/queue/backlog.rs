@@ -25,6 +25,8 @@ pub(super) struct Backlog {
     pub transfers: Transfers,
     pub bytes_at_store: usize,
     pub deferrals: u8,
+    /// The last batch ended for want of a buffer.
+    pub lacks_buffers: bool,
 }
 
 impl Backlog {
@@ -35,6 +37,7 @@ impl Backlog {
             transfers: Transfers::default(),
             bytes_at_store: 0,
             deferrals: 0,
+            lacks_buffers: false,
         }
     }
 

@@ -2,28 +2,24 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use io_uring::opcode;
-use io_uring::types::FsyncFlags;
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 
 use super::request::{Outcome, Tag};
-use super::ring::STORE_FILE;
-use super::state::{DISCARD, FLUSH, Queue};
+use super::ring::{Operation, RETRY_TIMER, Ring, was_not_tried};
+use super::state::{DISCARD, FLUSH, FLUSH_RETRY, Queue};
 use crate::sys::file::{FileId, discard_blocks};
 use crate::volume::{Access, Change, Kind};
 
-const BLOCK_URING_CMD_DISCARD: u32 = 0x1200;
 const PUNCH: FallocateFlags =
     FallocateFlags::FALLOC_FL_PUNCH_HOLE.union(FallocateFlags::FALLOC_FL_KEEP_SIZE);
-/// No block device has larger logical blocks than this.
-const LARGEST_BLOCK: u64 = 4096;
 
-impl Queue<'_> {
+impl<R: Ring> Queue<'_, R> {
     pub(super) fn start_flush(&mut self, tag: Tag) {
         if self.volume.policy.read_only {
             return self.finish(tag, Ok(()));
         }
+        self.jobs[usize::from(tag)].timing.sent_to_store();
         self.flushes.waiting.push(tag);
         self.run_next_flush();
     }
@@ -33,21 +29,29 @@ impl Queue<'_> {
             return;
         }
         std::mem::swap(&mut self.flushes.running, &mut self.flushes.waiting);
-        if self.config.access == Access::Inline {
-            return self.flush_completed(nix::unistd::fdatasync(&self.store));
+        self.send_flush();
+    }
+
+    pub(super) fn send_flush(&mut self) {
+        match self.config.access {
+            Access::Inline => self.flush_completed(nix::unistd::fdatasync(&self.store)),
+            // SAFETY: the operation has no memory.
+            _ => unsafe { self.ring.start(FLUSH, Operation::Flush) },
         }
-        let entry = opcode::Fsync::new(STORE_FILE).flags(FsyncFlags::DATASYNC).build();
-        // SAFETY: the entry points to no memory.
-        unsafe { self.ring.push(&entry.user_data(FLUSH)) };
     }
 
     pub(super) fn flush_completed(&mut self, outcome: Outcome) {
         if let Err(error) = outcome {
+            // Neither says that a write was lost.
+            if was_not_tried(error) || error == Errno::EINTR {
+                return self.ring.start_timer(FLUSH_RETRY, &RETRY_TIMER);
+            }
             self.volume.shared.note_store_error(Kind::Flush, error);
         }
         let failed_before = self.volume.shared.flush_failed.fetch_or(outcome.is_err(), Relaxed);
         let outcome = outcome.and(if failed_before { Err(Errno::EIO) } else { Ok(()) });
         while let Some(tag) = self.flushes.running.pop() {
+            self.jobs[usize::from(tag)].timing.back_from_store();
             self.finish(tag, outcome);
         }
         self.run_next_flush();
@@ -61,8 +65,9 @@ impl Queue<'_> {
         match (self.volume.store.id, self.config.access) {
             // Without O_DIRECT, the device's blocks may be larger than the request's alignment.
             (FileId::Block { .. }, Access::Buffered) => {
-                let start = start.next_multiple_of(LARGEST_BLOCK);
-                (start, (end - end % LARGEST_BLOCK).saturating_sub(start))
+                let block = self.volume.direct_alignment.map_or(4096, u64::from);
+                let start = start.next_multiple_of(block);
+                (start, (end - end % block).saturating_sub(start))
             }
             _ => (start, job.request.len),
         }
@@ -70,25 +75,20 @@ impl Queue<'_> {
 
     pub(super) fn start_discard(&mut self, tag: Tag) {
         let (start, len) = self.discard_range(tag);
-        let entry = match self.volume.store.id {
-            _ if len == 0 => return self.finish(tag, Ok(())),
+        if len == 0 {
+            return self.finish(tag, Ok(()));
+        }
+        self.jobs[usize::from(tag)].timing.sent_to_store();
+        let operation = match self.volume.store.id {
             FileId::File { .. } if self.config.access == Access::Inline => {
                 let outcome = fallocate(&self.store, PUNCH, start as i64, len as i64);
                 return self.discard_completed(tag, outcome);
             }
-            FileId::File { .. } => {
-                opcode::Fallocate::new(STORE_FILE, len).offset(start).mode(PUNCH.bits()).build()
-            }
-            FileId::Block { .. } => {
-                let command = u128::from(len).to_le_bytes();
-                opcode::UringCmd16::new(STORE_FILE, BLOCK_URING_CMD_DISCARD)
-                    .addr(Some(start))
-                    .cmd(command)
-                    .build()
-            }
+            FileId::File { .. } => Operation::PunchHole { start, len },
+            FileId::Block { .. } => Operation::DiscardBlocks { start, len },
         };
-        // SAFETY: the entry points to no memory.
-        unsafe { self.ring.push(&entry.user_data(DISCARD | u64::from(tag))) };
+        // SAFETY: the operation has no memory.
+        unsafe { self.ring.start(DISCARD | u64::from(tag), operation) };
     }
 
     pub(super) fn discard_completed(&mut self, tag: Tag, outcome: Outcome) {
@@ -100,6 +100,7 @@ impl Queue<'_> {
             }
             _ => outcome,
         };
+        self.jobs[usize::from(tag)].timing.back_from_store();
         if outcome.is_ok() {
             self.volume.write_log.record(&self.volume.shared, start, Change::Discarded(len));
         }

@@ -4,74 +4,85 @@ use std::slice;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
-use io_uring::opcode;
 use nix::errno::Errno;
-use nix::sys::uio::{pread, pwrite};
+use rustix::io::{pread, pwrite};
 
 use super::backlog::LONG;
-use super::buffers::Layout;
+use super::buffers::Buffer;
+use super::job::Job;
 use super::request::{DataOffset, Op, Outcome, Tag, is_out_of_space};
-use super::ring::STORE_FILE;
-use super::state::{PIECE, Piece, Queue};
+use super::ring::{Operation, RETRY_DELAY, RETRY_TIMER, Ring, Transfer, was_not_tried};
+use super::scatter::Span;
+use super::state::{PIECE, PIECE_RETRY, Piece, Queue};
 use crate::volume::{Access, Change, Volume};
 
-impl Queue<'_> {
+impl<R: Ring> Queue<'_, R> {
     #[inline(always)]
-    pub(super) fn start_piece(&mut self, tag: Tag, buffer: u16) {
-        let (start, size) = self.buffers.get(buffer);
+    pub(super) fn start_piece(&mut self, tag: Tag, buffer: Buffer) {
         let job = &mut self.jobs[usize::from(tag)];
-        let len = job.uncut.min(size as u64) as usize;
-        let piece = Piece { tag, offset: job.next, len, transferred: 0, cursor: job.cursor };
-        self.pieces[usize::from(buffer)] = piece;
-        job.next = job.next.after(len as u64);
+        let (op, len) = (job.request.op, job.uncut.min(buffer.size.into()) as usize);
+        let (offset, in_plaintext) = (job.next, job.next_in_plaintext);
+        self.pieces[usize::from(buffer.index)] =
+            Piece { tag, buffer, offset, in_plaintext, len: len as u32, ..Piece::default() };
+        job.next = offset.after(len as u64);
         job.uncut -= len as u64;
         job.pieces_in_flight += 1;
         if job.uncut > 0 {
-            if job.request.op != Op::WriteZeroes {
-                job.cursor.skip(&job.spans, len);
+            if op != Op::WriteZeroes {
+                job.plaintext.advance(&mut job.next_in_plaintext, len);
             }
             self.backlog.continue_later(tag, job.request.len - job.uncut);
         }
 
         // SAFETY: the buffer is this piece's alone, and no I/O on it has started.
-        let data = unsafe { slice::from_raw_parts_mut(start, len) };
-        let (xts, offset) = (&*self.volume.cipher, piece.offset.for_cipher());
-        let op = job.request.op;
-        match (op, self.config.layout) {
-            (Op::Write, Layout::PerTag { .. }) => xts.encrypt(offset, data),
-            // SAFETY: the submitter promised that the spans stay mapped.
-            (Op::Write, Layout::Pool { .. }) => unsafe {
-                piece.cursor.cipher::<true>(&job.spans, xts, offset, data)
-            },
-            (Op::WriteZeroes, _) => {
-                data.fill(0);
-                xts.encrypt(offset, data);
+        let data = unsafe { slice::from_raw_parts_mut(buffer.start, len) };
+        if op != Op::Read {
+            let (Job { timing, plaintext, .. }, xts) = (&mut *job, &*self.volume.cipher);
+            let encrypted = timing.in_cipher(|| {
+                if op == Op::WriteZeroes {
+                    data.fill(0);
+                    xts.encrypt(offset.for_cipher(), data);
+                    return Ok(());
+                }
+                // SAFETY: the submitter promised that the plaintext stays valid.
+                unsafe { plaintext.cipher::<true>(in_plaintext, xts, offset.for_cipher(), data) }
+            });
+            if encrypted.is_err() {
+                return self.end_piece(tag, buffer, encrypted);
             }
-            _ => {}
         }
 
-        if self.config.access == Access::Inline {
-            let outcome = self.transfer_inline(op, piece.offset, data);
-            self.retire_piece(buffer, outcome);
-        } else if op != Op::Read && self.volume.shared.waiting_for_space.load(Relaxed) != 0 {
-            let outcome = self.write_alone(piece.offset, data);
-            self.retire_piece(buffer, outcome);
+        job.timing.sent_to_store();
+        let is_full = op != Op::Read && self.volume.shared.waiting_for_space.load(Relaxed) != 0;
+        if self.config.access == Access::Inline || is_full {
+            let outcome = match self.config.access {
+                Access::Inline => self.transfer_inline(op, offset, data),
+                _ => self.write_alone(offset, data),
+            };
+            self.jobs[usize::from(tag)].timing.back_from_store();
+            self.retire_piece(buffer.index, outcome);
         } else {
             self.backlog.sent_to_store(len);
-            self.queue_transfer(buffer);
+            self.queue_transfer(buffer.index);
         }
     }
 
     #[inline(always)]
     fn transfer_inline(&self, op: Op, offset: DataOffset, mut data: &mut [u8]) -> Outcome {
-        let mut position = offset.in_store(self.volume) as i64;
+        let mut position = offset.in_store(self.volume);
         while !data.is_empty() {
             let result = match op {
-                Op::Read => pread(&self.store, data, position),
+                Op::Read => pread(&self.store, &mut *data, position),
                 _ => pwrite(&self.store, data, position),
             };
-            let count = progress(result)?;
-            (data, position) = (&mut data[count..], position + count as i64);
+            let result = result.map_err(|error| Errno::from_raw(error.raw_os_error()));
+            match progress(result.map(|count| count as u32)) {
+                Err(error) if was_not_tried(error) => std::thread::sleep(RETRY_DELAY),
+                Err(error) => return Err(error),
+                Ok(count) => {
+                    (data, position) = (&mut data[count as usize..], position + u64::from(count))
+                }
+            }
         }
         Ok(())
     }
@@ -90,105 +101,103 @@ impl Queue<'_> {
 
     /// Queues whatever part of the piece has not been transferred.
     #[inline(always)]
-    fn queue_transfer(&mut self, buffer: u16) {
-        let piece = &self.pieces[usize::from(buffer)];
+    pub(super) fn queue_transfer(&mut self, index: u16) {
+        let piece = &self.pieces[usize::from(index)];
         let request = &self.jobs[usize::from(piece.tag)].request;
-        let start = self.buffers.get(buffer).0.wrapping_add(piece.transferred);
-        let len = (piece.len - piece.transferred) as u32;
-        let position = piece.offset.after(piece.transferred as u64).in_store(self.volume);
-        let flags = if request.durable && self.config.access == Access::Direct {
-            libc::RWF_DSYNC
-        } else {
-            0
-        };
-        let registered = matches!(self.config.layout, Layout::PerTag { registered: true, .. });
-        let entry = match (request.op, registered) {
-            (Op::Read, true) => {
-                opcode::ReadFixed::new(STORE_FILE, start, len, 0).offset(position).build()
-            }
-            (Op::Read, false) => opcode::Read::new(STORE_FILE, start, len).offset(position).build(),
-            (_, true) => opcode::WriteFixed::new(STORE_FILE, start, len, 0)
-                .offset(position)
-                .rw_flags(flags)
-                .build(),
-            (_, false) => {
-                opcode::Write::new(STORE_FILE, start, len).offset(position).rw_flags(flags).build()
-            }
+        let transfer = Transfer {
+            is_write: request.op != Op::Read,
+            memory: Span {
+                start: piece.buffer.start.wrapping_add(piece.transferred as usize),
+                len: (piece.len - piece.transferred) as usize,
+            },
+            chunk: piece.buffer.chunk,
+            position: piece.offset.after(piece.transferred.into()).in_store(self.volume),
+            durable: request.durable && self.config.access == Access::Direct,
+            may_block: piece.was_refused,
         };
         // SAFETY: the piece keeps its buffer until this completes, and dropping the queue waits.
-        unsafe { self.ring.push(&entry.user_data(PIECE | u64::from(buffer))) };
+        unsafe { self.ring.start(PIECE | u64::from(index), Operation::Transfer(transfer)) };
     }
 
     #[inline(always)]
-    pub(super) fn piece_completed(&mut self, buffer: u16, result: Result<usize, Errno>) {
-        let piece = &mut self.pieces[usize::from(buffer)];
+    pub(super) fn piece_completed(&mut self, index: u16, result: Result<u32, Errno>) {
+        let piece = &mut self.pieces[usize::from(index)];
         let outcome = progress(result).map(|count| piece.transferred += count);
-        if outcome.is_ok() && piece.transferred < piece.len {
-            return self.queue_transfer(buffer);
+        if outcome.map_or_else(was_not_tried, |()| piece.transferred < piece.len) {
+            return self.resume_piece(index, outcome.is_err());
         }
-        self.backlog.back_from_store(piece.len);
-        if outcome.is_ok()
-            && piece.len as u64 >= LONG
-            && self.jobs[usize::from(piece.tag)].request.op == Op::Read
-        {
-            return self.backlog.decrypt_later(buffer);
+        let job = &mut self.jobs[usize::from(piece.tag)];
+        job.timing.back_from_store();
+        self.backlog.back_from_store(piece.len as usize);
+        if outcome.is_ok() && u64::from(piece.len) >= LONG && job.request.op == Op::Read {
+            return self.backlog.decrypt_later(index);
         }
-        self.retire_piece(buffer, outcome);
+        self.retire_piece(index, outcome);
     }
 
+    /// Multipath devices refuse what would block, and do not always let the ring try again.
+    #[cold]
+    fn resume_piece(&mut self, index: u16, refused: bool) {
+        let piece = &mut self.pieces[usize::from(index)];
+        match refused && std::mem::replace(&mut piece.was_refused, true) {
+            true => self.ring.start_timer(PIECE_RETRY | u64::from(index), &RETRY_TIMER),
+            false => self.queue_transfer(index),
+        }
+    }
+
+    /// The store is done with a piece.
     #[inline(always)]
-    pub(super) fn retire_piece(&mut self, buffer: u16, outcome: Outcome) {
-        let Piece { tag, offset, len, cursor, .. } = self.pieces[usize::from(buffer)];
-        let job = &mut self.jobs[usize::from(tag)];
-        let pooled = matches!(self.config.layout, Layout::Pool { .. });
+    pub(super) fn retire_piece(&mut self, index: u16, mut outcome: Outcome) {
+        let Piece { tag, buffer, offset, in_plaintext, len, .. } = self.pieces[usize::from(index)];
+        let Job { request, timing, plaintext, .. } = &mut self.jobs[usize::from(tag)];
+        let Volume { write_log, shared, cipher, .. } = self.volume;
+        // SAFETY: the buffer is this piece's alone, and its I/O has ended.
+        let data = unsafe { slice::from_raw_parts_mut(buffer.start, len as usize) };
         match outcome {
-            Ok(()) if job.request.op == Op::Read => {
-                // SAFETY: the buffer is this piece's alone, and its I/O has ended.
-                let data = unsafe { slice::from_raw_parts_mut(self.buffers.get(buffer).0, len) };
-                let (xts, offset) = (&*self.volume.cipher, offset.for_cipher());
-                match pooled {
-                    // SAFETY: the submitter promised that the spans stay mapped.
-                    true => unsafe { cursor.cipher::<false>(&job.spans, xts, offset, data) },
-                    false => xts.decrypt(offset, data),
+            Ok(()) if request.op == Op::Read => {
+                // SAFETY: the submitter promised that the plaintext stays valid.
+                outcome = timing.in_cipher(|| unsafe {
+                    plaintext.cipher::<false>(in_plaintext, cipher, offset.for_cipher(), data)
+                });
+            }
+            Ok(()) => write_log.record(shared, offset.in_store(self.volume), Change::Written(data)),
+            Err(error) => {
+                shared.note_store_error(request.op.kind(), error);
+                // A synchronous write includes a flush, which may be what failed.
+                let flushes = request.op != Op::Read && self.config.access == Access::Direct;
+                if request.durable && flushes && !is_out_of_space(error) {
+                    shared.flush_failed.store(true, Relaxed);
                 }
             }
-            Ok(()) => {
-                // SAFETY: the buffer is this piece's alone, and its I/O has ended.
-                let ciphertext = unsafe { slice::from_raw_parts(self.buffers.get(buffer).0, len) };
-                let Volume { write_log, shared, .. } = self.volume;
-                write_log.record(shared, offset.in_store(self.volume), Change::Written(ciphertext));
-            }
-            Err(error) => {
-                self.volume.shared.note_store_error(job.request.op.kind(), error);
-                (job.error, job.uncut) = (Some(error), 0);
-                self.backlog.abandon(tag);
-            }
         }
-        if pooled {
-            self.buffers.give_back(buffer);
+        self.end_piece(tag, buffer, outcome);
+    }
+
+    #[inline(always)]
+    fn end_piece(&mut self, tag: Tag, buffer: Buffer, outcome: Outcome) {
+        self.buffers.give_back(buffer);
+        let job = &mut self.jobs[usize::from(tag)];
+        if let Err(error) = outcome {
+            (job.error, job.uncut) = (Some(error), 0);
+            self.backlog.abandon(tag);
         }
         job.pieces_in_flight -= 1;
         if job.pieces_in_flight > 0 || job.uncut > 0 {
             return;
         }
-        let durable = job.request.durable && job.request.op != Op::Read;
-        match (job.error, durable, self.config.access) {
-            (None, false, _) | (None, true, Access::Direct) => self.finish(tag, Ok(())),
-            (None, true, _) => self.start_flush(tag),
-            (Some(error), ..) => {
-                // A synchronous write includes a flush, which may be what failed.
-                if durable && self.config.access == Access::Direct && !is_out_of_space(error) {
-                    self.volume.shared.flush_failed.store(true, Relaxed);
-                }
-                self.finish(tag, Err(error));
-            }
+        let needs_flush = job.request.durable
+            && job.request.op != Op::Read
+            && self.config.access != Access::Direct;
+        match job.error {
+            None if needs_flush => self.start_flush(tag),
+            error => self.finish(tag, error.map_or(Ok(()), Err)),
         }
     }
 }
 
 /// How far one system call got. A store that ends early is an error, not a hole.
 #[inline(always)]
-fn progress(result: Result<usize, Errno>) -> Result<usize, Errno> {
+fn progress(result: Result<u32, Errno>) -> Result<u32, Errno> {
     match result {
         Ok(0) => Err(Errno::EIO),
         Err(Errno::EINTR) => Ok(0),

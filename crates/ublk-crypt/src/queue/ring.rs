@@ -1,137 +1,80 @@
-//! The thread's one io_uring, restricted to the operations that queues and front ends use.
+//! What a queue asks of the kernel. Tests put a fake store behind it.
 
 use std::io;
-use std::mem::ManuallyDrop;
-use std::os::fd::RawFd;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
 
-use io_uring::register::Restriction;
-use io_uring::{IoUring, cqueue, opcode, squeue, types};
+use io_uring::types::Timespec;
+use nix::errno::Errno;
 
-use super::error::Error;
+use super::scatter::Span;
 
-/// The ring's registered files.
-pub(super) const STORE_FILE: types::Fixed = types::Fixed(0);
-pub const FRONTEND_FILE: types::Fixed = types::Fixed(1);
+/// The pause before an operation that was not tried is sent again.
+pub(super) const RETRY_DELAY: Duration = Duration::from_millis(1);
+pub(super) static RETRY_TIMER: Timespec = Timespec::new().nsec(RETRY_DELAY.subsec_nanos());
 
-const SUBMISSION_ENTRIES: u32 = 128;
-const ENTER_GETEVENTS: u32 = 1;
-const ENTER_NO_IOWAIT: u32 = 1 << 7;
-const REGISTER_FILES_UPDATE: u8 = 6;
-
-const OPERATIONS: [u8; 10] = [
-    opcode::Read::CODE,
-    opcode::Write::CODE,
-    opcode::ReadFixed::CODE,
-    opcode::WriteFixed::CODE,
-    opcode::Fsync::CODE,
-    opcode::Fallocate::CODE,
-    opcode::UringCmd16::CODE,
-    opcode::PollAdd::CODE,
-    opcode::PollRemove::CODE,
-    opcode::Timeout::CODE,
-];
-
-pub(super) struct Ring {
-    ring: ManuallyDrop<IoUring>,
-    enter_flags: u32,
-    pub closes_with_process: bool,
+/// The store would have blocked, or the kernel could not start a thread to wait for it.
+#[inline(always)]
+pub(super) fn was_not_tried(error: Errno) -> bool {
+    matches!(error, Errno::EAGAIN | Errno::ECANCELED)
 }
 
-impl Ring {
-    /// A disabled ring that only this thread may use.
-    pub fn new(most_in_flight: usize) -> Result<Self, Error> {
-        let ring: IoUring = IoUring::builder()
-            .setup_single_issuer()
-            .setup_defer_taskrun()
-            .setup_taskrun_flag()
-            .setup_submit_all()
-            .setup_no_sqarray()
-            .setup_r_disabled()
-            .setup_cqsize((most_in_flight as u32).max(2 * SUBMISSION_ENTRIES))
-            .build(SUBMISSION_ENTRIES)
-            .map_err(Error::from_setup)?;
-        // Waiting for a client is not waiting for a disk, and should not show as iowait.
-        let no_iowait = if ring.params().is_feature_no_iowait() { ENTER_NO_IOWAIT } else { 0 };
-        Ok(Self {
-            ring: ManuallyDrop::new(ring),
-            enter_flags: ENTER_GETEVENTS | no_iowait,
-            closes_with_process: false,
-        })
-    }
+/// A read or write on the store.
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer {
+    pub is_write: bool,
+    pub memory: Span,
+    /// The registered chunk that holds `memory`.
+    pub chunk: u8,
+    pub position: u64,
+    pub durable: bool,
+    /// Let a kernel worker wait for a store that will not take it at once.
+    pub may_block: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Operation {
+    Transfer(Transfer),
+    Flush,
+    PunchHole { start: u64, len: u64 },
+    DiscardBlocks { start: u64, len: u64 },
+    Populate(Span),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Completion {
+    pub token: u64,
+    pub result: i32,
+    /// A watch is still armed.
+    pub more: bool,
+}
+
+pub trait Ring {
+    /// # Safety
+    ///
+    /// The operation's memory must stay mapped, and otherwise unused, until it completes.
+    unsafe fn start(&mut self, token: u64, operation: Operation);
+
+    fn start_timer(&mut self, token: u64, delay: &'static Timespec);
+
+    /// Completes each time that `source` is signalled, and at once if it is readable.
+    fn watch(&mut self, token: u64, source: BorrowedFd<'_>);
 
     /// # Safety
     ///
-    /// The region must stay mapped for as long as entries that use it are pushed or in flight.
-    pub unsafe fn register_buffers(&self, region: libc::iovec) -> io::Result<()> {
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.ring.submitter().register_buffers(&[region]) }
-    }
+    /// The memory must stay mapped for as long as transfers name this chunk.
+    unsafe fn register(&mut self, chunk: u8, memory: Span) -> io::Result<()>;
 
-    pub fn enable(&self, files: &[RawFd]) -> io::Result<()> {
-        let submitter = self.ring.submitter();
-        submitter.register_files(files)?;
-        let mut allowed: Vec<_> = OPERATIONS.into_iter().map(Restriction::sqe_op).collect();
-        allowed.push(Restriction::sqe_flags_allowed(squeue::Flags::FIXED_FILE.bits()));
-        allowed.push(Restriction::register_op(REGISTER_FILES_UPDATE));
-        submitter.register_restrictions(&mut allowed)?;
-        submitter.register_enable_rings()
-    }
+    fn unregister(&mut self, chunk: u8);
 
-    /// # Safety
-    ///
-    /// Whatever the entry points to must stay valid until it completes.
-    #[inline(always)]
-    pub unsafe fn push(&mut self, entry: &squeue::Entry) {
-        // SAFETY: the caller's promise is the same.
-        while unsafe { self.ring.submission().push(entry) }.is_err() {
-            self.enter(0);
-        }
-    }
+    /// Submits what is queued and collects what has completed, with no system call if neither.
+    fn poll(&mut self);
 
-    #[inline(always)]
-    pub fn pop(&mut self) -> Option<cqueue::Entry> {
-        self.ring.completion().next()
-    }
+    /// Submits what is queued, and sleeps until there may be a completion.
+    fn wait(&mut self);
 
-    pub fn has_completions(&mut self) -> bool {
-        !self.ring.completion().is_empty()
-    }
+    /// How many have been collected and not popped.
+    fn completions(&mut self) -> usize;
 
-    /// Whether entering the kernel would submit or complete anything.
-    #[inline(always)]
-    pub fn needs_entering(&mut self) -> bool {
-        let submission = self.ring.submission();
-        !submission.is_empty() || submission.taskrun() || submission.cq_overflow()
-    }
-
-    /// Submits, collects what has completed, and waits until `wanted` completions are ready.
-    #[inline(always)]
-    pub fn enter(&mut self, wanted: u32) {
-        let pending = self.ring.submission().len() as u32;
-        // SAFETY: there is no argument, and each entry's safety was promised at `push`.
-        let entered = unsafe {
-            self.ring.submitter().enter::<libc::sigset_t>(pending, wanted, self.enter_flags, None)
-        };
-        if let Err(error) = entered {
-            // Callers loop, so a passing shortage needs nothing more. With a broken ring no request
-            // can be completed; ending the server lets its successor replay them.
-            let passing = matches!(
-                error.raw_os_error(),
-                Some(libc::EINTR | libc::EAGAIN | libc::EBUSY | libc::ENOMEM)
-            );
-            assert!(passing, "io_uring failed: {error}");
-        }
-    }
-}
-
-impl Drop for Ring {
-    fn drop(&mut self) {
-        // Otherwise the kernel closes the store some milliseconds after the ring, and a successor
-        // waits. Unregistering all files would wait for ublk's fetches, for ever, on Linux 6.12.
-        let _ = self.ring.submitter().register_files_update(STORE_FILE.0, &[-1]);
-        if !self.closes_with_process {
-            // SAFETY: the ring is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.ring) };
-        }
-    }
+    fn pop(&mut self) -> Option<Completion>;
 }

@@ -36,7 +36,7 @@ impl Secret {
     pub fn zeroed(len: usize) -> io::Result<Self> {
         let pages = MmapMut::map_anon(len.max(1))?;
         pages.advise(Advice::DontDump)?;
-        let locked = lock(pages.as_ptr(), pages.len());
+        let locked = lock_on_fault(pages.as_ptr(), pages.len());
         if len <= ALWAYS_LOCKED {
             locked?;
         } else {
@@ -152,14 +152,16 @@ pub fn on_locked_stack<T>(work: impl FnOnce() -> T) -> io::Result<T> {
     fn in_own_frame<R>(work: impl FnOnce() -> R) -> R {
         work()
     }
-    with_area(|area| lock(area, STACK_DEPTH).and_then(|()| keep_from_dumps(area, STACK_DEPTH)))?;
+    with_area(|area| {
+        lock_on_fault(area, STACK_DEPTH).and_then(|()| keep_from_dumps(area, STACK_DEPTH))
+    })?;
     let result = in_own_frame(work);
     // SAFETY: the area is a live local of `with_area`.
     with_area(|area| unsafe { libc::explicit_bzero(area.cast(), STACK_DEPTH) });
     Ok(result)
 }
 
-fn lock(start: *const u8, len: usize) -> io::Result<()> {
+pub fn lock_on_fault(start: *const u8, len: usize) -> io::Result<()> {
     // SAFETY: locking changes no memory, and a bad range is an error.
     if unsafe { libc::mlock2(start.cast(), len, libc::MLOCK_ONFAULT) } == 0 {
         return Ok(());

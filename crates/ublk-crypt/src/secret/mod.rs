@@ -3,4 +3,4 @@
 pub mod keyring;
 mod memory;
 
-pub use memory::{Locked, Secret, THREAD_STACK, on_locked_stack, protect_process};
+pub use memory::{Locked, Secret, THREAD_STACK, lock_on_fault, on_locked_stack, protect_process};

@@ -4,9 +4,13 @@ use std::collections::BTreeSet;
 use std::str::FromStr;
 use std::{fmt, fs};
 
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::unistd::Pid;
+use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
+
+/// The most that Linux can be built for. It refuses a shorter mask than it has CPUs, as libc's may be.
+const MOST_CPUS: usize = 8192;
+
+pub type CpuMask = [u64; MOST_CPUS / 64];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cpus(pub BTreeSet<usize>);
@@ -20,9 +24,12 @@ impl Cpus {
 
     /// The inherited affinity, less isolated CPUs unless it names nothing else.
     pub fn inherited() -> nix::Result<Self> {
-        let mask = sched_getaffinity(Pid::from_raw(0))?;
-        let allowed =
-            Self((0..CpuSet::count()).filter(|&cpu| mask.is_set(cpu) == Ok(true)).collect());
+        let mut mask = Self::default().mask();
+        // SAFETY: the call writes no more than the size that it is given.
+        Errno::result(unsafe {
+            libc::sched_getaffinity(0, size_of::<CpuMask>(), mask.as_mut_ptr().cast())
+        })?;
+        let allowed = Self::from_mask(&mask);
         Ok(allowed.narrowed_to(&Self(&allowed.0 - &Self::of_system("isolated").0)))
     }
 
@@ -34,9 +41,22 @@ impl Cpus {
     }
 
     pub fn pin_this_thread(&self) -> nix::Result<()> {
-        let mut mask = CpuSet::new();
-        self.0.iter().try_for_each(|&cpu| mask.set(cpu))?;
-        sched_setaffinity(Pid::from_raw(0), &mask)
+        let mask = self.mask();
+        // SAFETY: the call reads no more than the size that it is given.
+        Errno::result(unsafe {
+            libc::sched_setaffinity(0, size_of::<CpuMask>(), mask.as_ptr().cast())
+        })
+        .map(drop)
+    }
+
+    pub fn mask(&self) -> CpuMask {
+        let mut mask = [0; _];
+        self.0.iter().for_each(|cpu| mask[cpu / 64] |= 1 << (cpu % 64));
+        mask
+    }
+
+    pub fn from_mask(mask: &CpuMask) -> Self {
+        Self((0..MOST_CPUS).filter(|cpu| mask[cpu / 64] >> (cpu % 64) & 1 == 1).collect())
     }
 }
 
@@ -47,11 +67,11 @@ impl FromStr for Cpus {
         let mut cpus = BTreeSet::new();
         for item in list.split(',') {
             let number =
-                |text: &str| text.trim().parse::<usize>().ok().filter(|&cpu| cpu < CpuSet::count());
+                |text: &str| text.trim().parse::<usize>().ok().filter(|&cpu| cpu < MOST_CPUS);
             let (first, last) = item.split_once('-').unwrap_or((item, item));
             match (number(first), number(last)) {
                 (Some(first), Some(last)) if first <= last => cpus.extend(first..=last),
-                _ => return Err(format!("expected CPUs below {}, such as 0-3,8", CpuSet::count())),
+                _ => return Err(format!("expected CPUs below {MOST_CPUS}, such as 0-3,8")),
             }
         }
         Ok(Self(cpus))
@@ -67,6 +87,12 @@ impl fmt::Display for Cpus {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn masks_reach_past_the_1024_cpus_of_libc() {
+        let cpus: Cpus = "0,63-64,1024,8191".parse().unwrap();
+        assert_eq!(Cpus::from_mask(&cpus.mask()), cpus);
+    }
 
     #[test]
     fn lists_parse_as_the_kernel_writes_them() {

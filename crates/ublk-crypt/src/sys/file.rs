@@ -3,7 +3,7 @@
 use std::fs::{self, File, Metadata, TryLockError};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -46,17 +46,6 @@ impl FileId {
     pub fn in_sysfs(self) -> Option<PathBuf> {
         let Self::Block { device } = self else { return None };
         Some(format!("/sys/dev/block/{}:{}", major(device), minor(device)).into())
-    }
-
-    /// The name of a loop device that is backed by this.
-    pub fn loop_device(self) -> Option<String> {
-        fs::read_dir("/sys/block").ok()?.flatten().find_map(|disk| {
-            let backing = fs::read(disk.path().join("loop/backing_file")).ok()?;
-            let path: &std::ffi::OsStr =
-                std::os::unix::ffi::OsStrExt::from_bytes(backing.strip_suffix(b"\n")?);
-            (Self::at(path.as_ref()) == Some(self))
-                .then(|| disk.file_name().to_string_lossy().into_owned())
-        })
     }
 }
 
@@ -107,8 +96,18 @@ impl ByteLock {
         Ok(fcntl(file, FcntlArg::F_OFD_SETLK(&self.describe(libc::F_UNLCK))).map(drop)?)
     }
 
+    pub fn would_conflict(self, file: &File, exclusive: bool) -> io::Result<bool> {
+        Ok(self
+            .conflict_with(file, if exclusive { libc::F_WRLCK } else { libc::F_RDLCK })?
+            .is_some())
+    }
+
     fn conflict(self, file: &File) -> io::Result<Option<libc::flock>> {
-        let mut lock = self.describe(libc::F_WRLCK);
+        self.conflict_with(file, libc::F_WRLCK)
+    }
+
+    fn conflict_with(self, file: &File, kind: libc::c_int) -> io::Result<Option<libc::flock>> {
+        let mut lock = self.describe(kind);
         fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock))?;
         Ok((lock.l_type != libc::F_UNLCK as libc::c_short).then_some(lock))
     }
@@ -179,8 +178,20 @@ pub fn direct_io_alignment(file: &File) -> Option<u32> {
         );
         status
     };
-    let known = status.stx_mask & libc::STATX_DIOALIGN != 0 && status.stx_dio_offset_align != 0;
-    known.then_some(status.stx_dio_offset_align.max(status.stx_dio_mem_align))
+    match (status.stx_mask & libc::STATX_DIOALIGN, status.stx_dio_offset_align) {
+        (0, _) => smallest_direct_read(file),
+        (_, 0) => None,
+        (_, alignment) => Some(alignment.max(status.stx_dio_mem_align)),
+    }
+}
+
+/// For the filesystems that do not say, such as Btrfs and FUSE.
+fn smallest_direct_read(file: &File) -> Option<u32> {
+    let direct =
+        File::options().read(true).custom_flags(libc::O_DIRECT).open(path_of(file)).ok()?;
+    let mut page = memmap2::MmapMut::map_anon(4096).ok()?;
+    let works = |&size: &u32| direct.read_exact_at(&mut page[..size as usize], size.into()).is_ok();
+    [512, 4096].into_iter().find(works)
 }
 
 /// Starts writing back a range, without waiting for it.

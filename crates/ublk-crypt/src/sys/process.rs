@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -82,6 +83,12 @@ pub fn become_io_flusher() -> nix::Result<()> {
         .map(drop)
 }
 
+/// glibc gives each thread a heap of its own, which threads that hardly allocate do not need.
+pub fn share_one_heap() {
+    // SAFETY: the call takes only integers.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+}
+
 /// Gives this thread, but none that it starts, the lowest real-time priority, or takes it away.
 pub fn set_realtime(realtime: bool) -> nix::Result<()> {
     let policy =
@@ -105,6 +112,12 @@ pub fn inherited_descriptor(number: i32) -> io::Result<OwnedFd> {
 pub fn close_inherited_on_exec() {
     // SAFETY: the call takes only integers, and closes nothing in this process.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+}
+
+pub fn has_own_pid_namespace() -> bool {
+    /// The kernel fixes the inode number of the first one.
+    const HOST: u64 = 0xefff_fffc;
+    fs::metadata("/proc/self/ns/pid").is_ok_and(|namespace| namespace.ino() != HOST)
 }
 
 pub fn page_size() -> usize {

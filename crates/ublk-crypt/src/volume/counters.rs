@@ -3,6 +3,8 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+/// Reading the clock costs several percent of a fast request, so only some are timed.
+pub const TIMED_ONE_IN: u8 = 31;
 /// Buckets per doubling of latency, as a power of two: each is at most 12.5% wide.
 const PRECISION: u32 = 3;
 /// Reaches 68 seconds.
@@ -32,6 +34,17 @@ struct OfKind {
     latency: [AtomicU64; BUCKETS],
     /// Those that have not finished are in flight.
     started: AtomicU64,
+    /// Sums over the requests that `latency` has.
+    cipher_nanos: AtomicU64,
+    store_nanos: AtomicU64,
+}
+
+/// Where one request's time went. The cipher's includes copying, and may overlap the store's.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Times {
+    pub total: Duration,
+    pub cipher: Duration,
+    pub store: Duration,
 }
 
 /// One thread's counters.
@@ -69,15 +82,17 @@ impl Counters {
     #[inline]
     pub fn count(&self, kind: Kind, bytes: Option<u64>) {
         let counters = &self.0[kind as usize];
-        add(&counters.requests, 1);
         match bytes {
             Some(bytes) => add(&counters.bytes, bytes),
             None => add(&counters.errors, 1),
         }
+        add(&counters.requests, 1);
     }
 
-    pub fn time(&self, kind: Kind, latency: Duration) {
-        let nanos = (latency.as_nanos() as u64).max(1 << PRECISION);
+    pub fn time(&self, kind: Kind, times: Times) {
+        add(&self.0[kind as usize].cipher_nanos, times.cipher.as_nanos() as u64);
+        add(&self.0[kind as usize].store_nanos, times.store.as_nanos() as u64);
+        let nanos = (times.total.as_nanos() as u64).max(1 << PRECISION);
         let shift = nanos.ilog2() - PRECISION;
         let bucket = ((shift as usize) << PRECISION) + (nanos >> shift) as usize;
         add(&self.0[kind as usize].latency[bucket.min(BUCKETS - 1)], 1);
@@ -90,6 +105,9 @@ pub struct Totals {
     pub requests: u64,
     pub bytes: u64,
     pub errors: u64,
+    pub in_flight: u64,
+    cipher_nanos: u64,
+    store_nanos: u64,
     latency: Vec<u64>,
 }
 
@@ -104,6 +122,9 @@ impl Totals {
             requests: sum(&|it| &it.requests),
             bytes: sum(&|it| &it.bytes),
             errors: sum(&|it| &it.errors),
+            in_flight: threads.iter().map(|thread| thread.progress(kind).in_flight).sum(),
+            cipher_nanos: sum(&|it| &it.cipher_nanos),
+            store_nanos: sum(&|it| &it.store_nanos),
             latency: (0..BUCKETS).map(|bucket| sum(&|it| &it.latency[bucket])).collect(),
         }
     }
@@ -113,6 +134,9 @@ impl Totals {
             requests: self.requests.saturating_sub(earlier.requests),
             bytes: self.bytes.saturating_sub(earlier.bytes),
             errors: self.errors.saturating_sub(earlier.errors),
+            in_flight: self.in_flight,
+            cipher_nanos: self.cipher_nanos.saturating_sub(earlier.cipher_nanos),
+            store_nanos: self.store_nanos.saturating_sub(earlier.store_nanos),
             latency: self
                 .latency
                 .iter()
@@ -120,6 +144,19 @@ impl Totals {
                 .map(|(now, then)| now.saturating_sub(*then))
                 .collect(),
         }
+    }
+
+    /// A request's mean time in the cipher and in the store, or `None` if nothing was timed.
+    pub fn mean_times(&self) -> [Option<Duration>; 2] {
+        let timed = self.latency.iter().sum();
+        [self.cipher_nanos, self.store_nanos]
+            .map(|nanos| nanos.checked_div(timed).map(Duration::from_nanos))
+    }
+
+    /// The time of all requests in the cipher and in the store, as far as the timed ones show it.
+    pub fn estimated_times(&self) -> [Duration; 2] {
+        [self.cipher_nanos, self.store_nanos]
+            .map(|nanos| Duration::from_nanos(nanos).saturating_mul(TIMED_ONE_IN.into()))
     }
 
     /// The upper edge of the bucket that holds the quantile, or `None` if nothing was timed.
@@ -145,7 +182,8 @@ mod tests {
         let shared = Shared::private().unwrap();
         assert_eq!(Totals::of(&shared.threads, Kind::Read).latency(0.5), None);
         for micros in 1..=1000 {
-            shared.threads[micros as usize % 3].time(Kind::Read, Duration::from_micros(micros));
+            let times = Times { total: Duration::from_micros(micros), ..Times::default() };
+            shared.threads[micros as usize % 3].time(Kind::Read, times);
         }
         let totals = Totals::of(&shared.threads, Kind::Read);
         for (quantile, micros) in [(0.001, 1.0), (0.5, 500.0), (0.99, 990.0)] {

@@ -12,6 +12,8 @@
 use std::fs::File;
 use std::io;
 
+use nix::sys::statfs::fstatfs;
+
 use crate::sys::file::ByteLock;
 
 /// Held by every description that a ring writes to. The kernel keeps those open until the last
@@ -22,6 +24,17 @@ pub(super) const CLAIM: ByteLock = ByteLock { start: 1, len: 0 };
 pub(super) const TURN: ByteLock = ByteLock { start: 1, len: 1 };
 pub(super) const ASKING: ByteLock = ByteLock { start: 2, len: 1 };
 pub(super) const PRESENCE: ByteLock = ByteLock { start: 3, len: 0 };
+
+/// SMB's locks also keep other descriptions from reading and writing, and cannot be split. So there
+/// they all lie far past the data, and a volume keeps its whole claim.
+pub(super) fn are_mandatory(file: &File) -> bool {
+    const SMB: [u32; 2] = [0xff53_4d42, 0xfe53_4d42];
+    fstatfs(file).is_ok_and(|status| SMB.contains(&(status.filesystem_type().0 as u32)))
+}
+
+pub(super) fn placed(lock: ByteLock, mandatory: bool) -> ByteLock {
+    ByteLock { start: lock.start + (i64::from(mandatory) << 62), ..lock }
+}
 
 /// Whether another volume, which can migrate, has the store open for writing.
 pub(super) fn has_migratable_volume(file: &File) -> io::Result<bool> {

@@ -35,6 +35,8 @@ pub struct State {
     pub waiting_for_space: AtomicU32,
     /// A client's requests are waiting for another volume on the same store to stop writing.
     pub awaiting_write_turn: AtomicBool,
+    /// The last client's requests were too small for O_DIRECT.
+    pub buffered: AtomicBool,
     pub threads: [Counters; MAX_THREADS],
 }
 

@@ -12,9 +12,10 @@ use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Result};
 use super::locks::{self, ASKING, CLAIM, FENCE, PRESENCE, TURN};
+use super::loop_devices::{busy_alias, loop_device_on};
 use crate::error::IoContext;
 use crate::luks::Source;
-use crate::sys::file::{self, FileId};
+use crate::sys::file::{self, ByteLock, FileId};
 use crate::sys::process::Process;
 use crate::sys::{Fd, wait_until};
 
@@ -30,12 +31,24 @@ pub enum Access {
     Inline,
 }
 
+impl Access {
+    /// For requests whose offsets and lengths are multiples of `granularity`.
+    pub fn through_ring(direct_alignment: Option<u32>, data_offset: u64, granularity: u32) -> Self {
+        let fits = |alignment| {
+            granularity.is_multiple_of(alignment) && data_offset.is_multiple_of(alignment.into())
+        };
+        if direct_alignment.is_some_and(fits) { Self::Direct } else { Self::Buffered }
+    }
+}
+
 /// The claim lasts until the last copy is dropped, in any process.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Store {
     claim: Fd,
     pub id: FileId,
     pub read_only: bool,
+    #[serde(default)]
+    mandatory_locks: bool,
 }
 
 /// Turns `UUID=` and its kin into a path, as cryptsetup does.
@@ -111,30 +124,50 @@ impl Store {
         let on_read_only_mount = probe.metadata()?.is_file()
             && fstatvfs(&probe).doing(path.display())?.flags().contains(FsFlags::ST_RDONLY);
         let read_only = read_only || on_read_only_mount || file::is_write_protected(&probe);
-        let claim = open_disk(path, !read_only, true)?;
-        let lock = || match (incoming && !read_only, locks::has_migratable_volume(&claim)?) {
-            (true, true) => PRESENCE.try_take(&claim, false),
+        let store = Self::through(open_disk(path, !read_only, true)?, read_only)?;
+        let (claim, id) = (store.file(), store.id);
+        let lock = || match (incoming && !read_only, locks::has_migratable_volume(claim)?) {
+            (true, true) => PRESENCE.try_take(claim, false),
             (false, true) => Ok(false),
-            (_, false) => CLAIM.try_take(&claim, !read_only),
+            (_, false) => store.place(CLAIM).try_take(claim, !read_only),
         };
         if !lock().doing(format_args!("cannot lock {}", path.display()))? {
             return Err(in_use(path, "is open in ublk-crypt, QEMU or another program"));
         }
         // cryptsetup reaches a file through a loop device, and takes no lock on it.
-        let id = FileId::of(&claim)?;
-        if let Some(device) = id.loop_device() {
-            return Err(in_use(path, &format!("backs /dev/{device}")));
+        if let Some(device) = loop_device_on(id, false) {
+            return Err(in_use(path, &format!("backs {}", device.display())));
         }
-        Ok(Self { claim: Fd::new(claim), id, read_only })
+        if let Some(alias) = busy_alias(id, read_only) {
+            let how = format!("has the same bytes as {}, which is open", alias.display());
+            return Err(in_use(path, &how));
+        }
+        Ok(store)
+    }
+
+    fn through(file: File, read_only: bool) -> io::Result<Self> {
+        let (id, mandatory_locks) = (FileId::of(&file)?, locks::are_mandatory(&file));
+        Ok(Self { claim: Fd::new(file), id, read_only, mandatory_locks })
+    }
+
+    fn place(&self, lock: ByteLock) -> ByteLock {
+        locks::placed(lock, self.mandatory_locks)
+    }
+
+    /// Otherwise it is always this volume's turn to write.
+    fn takes_turns(&self) -> bool {
+        !self.read_only && !self.mandatory_locks
     }
 
     /// Shares the claim that `holder` has, so that it never lapses.
     pub fn claimed_by(holder: &Process, id: FileId, read_only: bool) -> io::Result<Self> {
-        let is_claim =
-            |file: &File| CLAIM.is_held_through(file) && FileId::of(file).ok() == Some(id);
+        let is_claim = |file: &File| {
+            FileId::of(file).ok() == Some(id)
+                && locks::placed(CLAIM, locks::are_mandatory(file)).is_held_through(file)
+        };
         let claim = holder.copy_descriptors()?.into_iter().find(is_claim);
         let claim = claim.ok_or_else(|| io::Error::other("it does not hold the backing store"))?;
-        Ok(Self { claim: Fd::new(claim), id, read_only })
+        Self::through(claim, read_only)
     }
 
     pub fn descriptor(&self) -> &Fd {
@@ -153,24 +186,20 @@ impl Store {
     pub fn best_access(&self, data_offset: u64, granularity: u32) -> Access {
         let in_memory =
             fstatfs(self.file()).is_ok_and(|status| status.filesystem_type() == TMPFS_MAGIC);
-        let fits = |alignment| {
-            granularity.is_multiple_of(alignment) && data_offset.is_multiple_of(alignment.into())
-        };
         match self.id {
             FileId::File { .. } if in_memory => Access::Inline,
-            _ if file::direct_io_alignment(&self.claim).is_some_and(fits) => Access::Direct,
-            _ => Access::Buffered,
+            _ => Access::through_ring(self.direct_alignment(), data_offset, granularity),
         }
     }
 
-    /// False only for a disk that we reach directly and that the kernel itself never flushes.
-    pub fn has_volatile_cache(&self, access: Access) -> bool {
-        let (Some(folder), Access::Direct) = (self.id.in_sysfs(), access) else { return true };
-        // A partition's queue is its disk's.
-        let setting = |queue| fs::read(folder.join(queue).join("write_cache"));
-        !setting("queue")
-            .or_else(|_| setting("../queue"))
-            .is_ok_and(|mode| mode == b"write through\n")
+    pub fn direct_alignment(&self) -> Option<u32> {
+        file::direct_io_alignment(&self.claim)
+    }
+
+    pub fn set_access(&self, description: &File, access: Access) -> io::Result<()> {
+        let mut flags = OFlag::from_bits_retain(fcntl(description, FcntlArg::F_GETFL)?);
+        flags.set(OFlag::O_DIRECT, access == Access::Direct);
+        Ok(fcntl(description, FcntlArg::F_SETFL(flags)).map(drop)?)
     }
 
     /// A description for one queue. Linux reports a writeback error once per description, so a
@@ -191,9 +220,9 @@ impl Store {
     /// Keeps a successor at the fence until a queue lets go, or its description is closed.
     pub fn hold_fence(&self, description: &File, hold: bool) -> io::Result<()> {
         if !hold {
-            return FENCE.release(description);
+            return self.place(FENCE).release(description);
         }
-        match self.read_only || FENCE.try_take(description, false)? {
+        match self.read_only || self.place(FENCE).try_take(description, false)? {
             true => Ok(()),
             false => Err(io::ErrorKind::ResourceBusy.into()),
         }
@@ -203,34 +232,38 @@ impl Store {
     pub fn fence(&self) -> io::Result<()> {
         // Another volume gets the turn only after ours have ended, and then the fence is its own.
         wait_until(|| {
-            Ok(self.is_fence_clear()? || !self.read_only && TURN.is_held_by_another(&self.claim)?)
+            Ok(self.is_fence_clear()?
+                || self.takes_turns() && TURN.is_held_by_another(&self.claim)?)
         })
     }
 
     pub fn is_fence_clear(&self) -> io::Result<bool> {
-        Ok(!FENCE.is_held_by_another(&self.claim)?)
+        Ok(!self.place(FENCE).is_held_by_another(&self.claim)?)
     }
 
     pub fn try_take_write_turn(&self) -> io::Result<bool> {
-        Ok(self.read_only || TURN.try_take(&self.claim, true)?)
+        Ok(!self.takes_turns() || TURN.try_take(&self.claim, true)?)
     }
 
     /// From the first time on, a migration's destination can open the store.
     pub fn give_up_write_turn(&self) -> io::Result<()> {
+        if self.mandatory_locks {
+            return Ok(());
+        }
         PRESENCE.try_take(&self.claim, false)?;
         ASKING.release(&self.claim).and_then(|()| TURN.release(&self.claim))
     }
 
     pub fn ask_for_write_turn(&self, asking: bool) -> io::Result<()> {
         match asking {
-            _ if self.read_only => Ok(()),
+            _ if !self.takes_turns() => Ok(()),
             true => ASKING.try_take(&self.claim, false).map(drop),
             false => ASKING.release(&self.claim),
         }
     }
 
     pub fn is_write_turn_wanted(&self) -> io::Result<bool> {
-        ASKING.is_held_by_another(&self.claim)
+        Ok(!self.mandatory_locks && ASKING.is_held_by_another(&self.claim)?)
     }
 
     /// Another host may have written to the store.
@@ -244,7 +277,7 @@ impl Store {
         if FileId::of(&file)? != id {
             return Err(io::Error::other(format!("{} is another file now", path.display())).into());
         }
-        Ok(Self { claim: Fd::new(file), id, read_only: false }.flush())
+        Ok(Self::through(file, false)?.flush())
     }
 
     /// Makes durable all that any queue has written. No queue may be running.

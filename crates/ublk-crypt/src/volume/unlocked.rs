@@ -19,6 +19,7 @@ use crate::sys::Fd;
 pub struct Volume {
     pub store: Store,
     pub geometry: Geometry,
+    pub direct_alignment: Option<u32>,
     pub policy: Policy,
     pub cipher: Locked<Xts>,
     pub shared: Shared,
@@ -46,6 +47,7 @@ impl Volume {
         let cipher =
             Locked::new(|| Xts::with_backend(key, geometry.sector_size as usize, engine))??;
         Ok(Self {
+            direct_alignment: store.direct_alignment(),
             store,
             geometry,
             policy,

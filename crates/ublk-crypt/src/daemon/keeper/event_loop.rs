@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 use nix::sys::signalfd::SignalFd;
 
 use super::control::{Control, Payload};
-use super::inspect::Watch;
 use super::monitor::{self, Monitor};
 use super::open_volume::OpenVolume;
 use super::servers::{self, Servers};
 use super::tasks::Tasks;
+use super::watch::Watch;
 use crate::daemon::error::{Error, Reply, Result};
 use crate::daemon::lifecycle::*;
 use crate::daemon::messages::{Handoff, Predecessor, answer};
@@ -414,10 +414,7 @@ impl Keeper {
                 }
                 None
             }
-            Source::Watch => {
-                self.held.watch.clear();
-                Some(Event::StoreChanged)
-            }
+            Source::Watch => self.held.watch.take_events().then_some(Event::StoreChanged),
             Source::Signals => self.signals.read_signal()?.map(|_| Event::Terminate),
             Source::Hangup(client) => control.remove(client).map(|_| Event::Hangup(client)),
             Source::Control => {

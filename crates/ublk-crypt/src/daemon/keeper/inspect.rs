@@ -1,48 +1,20 @@
 //! Noticing that someone has formatted, re-encrypted, cut, renamed or deleted the store under us.
 //!
-//! No lock stops cryptsetup on a plain file. So the store is looked at again whenever another
-//! program closes it after writing, or changes its names, which needs no polling.
+//! No lock stops cryptsetup on a plain file, so the store is looked at again whenever it may have.
 
 use std::fs::{self, File};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
-
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 
 use super::open_volume::OpenVolume;
 use crate::daemon::lifecycle::Findings;
 use crate::luks::{self, Header, Reencryption};
 use crate::sys::file::{FileId, path_of};
-use crate::volume::{ReencryptionGuard, header};
+use crate::volume::{ReencryptionGuard, header, loop_device_on};
 
 const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
-
-pub struct Watch(Inotify);
-
-impl Watch {
-    pub fn new(volume: &OpenVolume) -> nix::Result<Self> {
-        let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)?;
-        let changes =
-            AddWatchFlags::IN_CLOSE_WRITE | AddWatchFlags::IN_ATTRIB | AddWatchFlags::IN_MOVE_SELF;
-        inotify.add_watch(&path_of(volume.store.file()), changes)?;
-        // A detached header may be on a stick that has been unplugged by now.
-        let detached = volume.record.location.header.as_deref();
-        detached.map(|header| inotify.add_watch(header, AddWatchFlags::IN_CLOSE_WRITE));
-        Ok(Self(inotify))
-    }
-
-    pub fn clear(&self) {
-        while self.0.read_events().is_ok() {}
-    }
-}
-
-impl AsFd for Watch {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
 
 /// `None` if nothing could be learned, and `Some(None)` if there is no valid header.
 fn header_in(file: std::io::Result<File>) -> Option<Option<Header>> {
@@ -58,6 +30,13 @@ impl OpenVolume {
     pub fn inspect(&mut self) -> Findings {
         let mut findings = Findings::default();
         self.inspect_names(&mut findings);
+        findings.warnings.extend(loop_device_on(self.store.id, true).map(|device| {
+            format!(
+                "{} also leads to the backing store, as after `cryptsetup open`; close that at \
+                 once, since two writers destroy a filesystem",
+                device.display()
+            )
+        }));
         findings.fatal = self.inspect_header(&mut findings.warnings);
         findings.warnings.extend(self.follow_shrinking());
         findings

@@ -12,5 +12,6 @@ mod open_volume;
 mod servers;
 mod startup;
 mod tasks;
+mod watch;
 
 pub use startup::main;

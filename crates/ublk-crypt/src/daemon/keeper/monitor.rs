@@ -19,7 +19,7 @@ pub struct Sample {
 
 #[derive(Clone, Copy, Default)]
 struct Errors {
-    requests: u64,
+    successes: u64,
     errors: u64,
     logged: Option<Instant>,
 }
@@ -65,9 +65,11 @@ impl Monitor {
     fn follow_errors(&mut self, state: &State, kind: Kind, now: Instant) -> Option<String> {
         let description = state.describe_store_error(kind)?;
         let (totals, known) = (Totals::of(&state.threads, kind), &mut self.errors[kind as usize]);
-        let (failed, finished) = (totals.errors > known.errors, totals.requests > known.requests);
-        (known.errors, known.requests) = (totals.errors, totals.requests);
-        if finished && !failed {
+        // An error is counted before its request, and read after it, so none passes for a success.
+        let successes = totals.requests.saturating_sub(totals.errors).max(known.successes);
+        let (failed, succeeded) = (totals.errors > known.errors, successes > known.successes);
+        (known.errors, known.successes) = (totals.errors, successes);
+        if succeeded && !failed {
             state.store_errors[kind as usize].store(0, Relaxed);
         }
         let due = failed && known.logged.is_none_or(|logged| now - logged >= LOG_INTERVAL);

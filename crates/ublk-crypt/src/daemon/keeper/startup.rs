@@ -12,10 +12,10 @@ use nix::sys::signal::Signal;
 
 use super::control::{Control, Payload};
 use super::event_loop::{Keeper, Resources};
-use super::inspect::Watch;
 use super::open_volume::OpenVolume;
 use super::servers::{ServerProcess, Servers};
 use super::tasks::Tasks;
+use super::watch::Watch;
 use crate::daemon::channel::Channel;
 use crate::daemon::directory::{CONTROL_SOCKET, KEEPER};
 use crate::daemon::error::{RemoteError, Result};

@@ -220,6 +220,11 @@ impl Machine {
         self.tasks.iter().any(|task| matches!(task, Task::WriteBack { .. }))
     }
 
+    /// One that began without a server ends by itself.
+    fn write_back_needs_server(&self) -> bool {
+        self.tasks.iter().any(|task| matches!(task, Task::WriteBack { serving: true, .. }))
+    }
+
     /// Both tasks set the volume's size from the store's, so they must not overlap.
     fn is_measuring_store(&self) -> bool {
         self.tasks.contains(&Task::Inspect) || self.tasks.contains(&Task::Resize)
@@ -252,10 +257,12 @@ impl Machine {
             }
             Some(Step::Draining) if empty => self.run_as_turn(Task::Flush),
             // The write-back waits for a server that may never come.
-            Some(Step::WritingBack(mode)) if empty => match mode {
-                CloseMode::Force => self.go_to(Step::Disconnecting),
-                _ => self.refuse_close(mode, Error::NoServer),
-            },
+            Some(Step::WritingBack(mode)) if empty && self.write_back_needs_server() => {
+                match mode {
+                    CloseMode::Force => self.go_to(Step::Disconnecting),
+                    _ => self.refuse_close(mode, Error::NoServer),
+                }
+            }
             Some(Step::Disconnecting) if settled => {
                 self.go_to(Step::Stopping);
                 if self.endpoint == Endpoint::Connected {
@@ -283,7 +290,7 @@ impl Machine {
                 return Err(Error::NoRecovery);
             }
             Command::Refresh if self.stalled => return Err(Error::Stalled),
-            Command::Refresh if self.is_writing_back() && self.supervisor.is_empty() => {
+            Command::Refresh if self.write_back_needs_server() && self.supervisor.is_empty() => {
                 return Err(Error::NoServer);
             }
             Command::Refresh if !self.supervisor.is_settled() || !self.tasks.is_empty() => {}
@@ -332,7 +339,7 @@ impl Machine {
         } else if !self.is_writing_back() {
             self.go_to(Step::WritingBack(mode));
             self.run(Task::WriteBack { mode, serving });
-        } else if !serving {
+        } else if !serving && self.write_back_needs_server() {
             self.refuse_close(mode, Error::NoServer);
         }
     }

@@ -23,6 +23,7 @@ use crate::daemon::sandbox;
 use crate::error::IoContext;
 use crate::frontend::{Activity, DeviceConfig, MappedDevice, Reconfigure};
 use crate::luks::VolumeKey;
+use crate::queue::Sharing;
 use crate::secret::THREAD_STACK;
 use crate::sys::process::{Process, catch_signals};
 use crate::sys::{Fd, first_ready, wait_until};
@@ -64,6 +65,7 @@ fn serve(channel: &Channel, stop: &SignalFd) -> Result<()> {
         sandbox::offer_to_oom_killer();
     }
     let record = &setup.record;
+    sandbox::prepare_server(record.endpoint.serves_kernel())?;
     let key = VolumeKey::received(channel.receive_key()?, &record.fingerprint, setup.key_checksum)?;
     let (store, shared) = (setup.store.clone(), setup.directory.shared()?);
     let (policy, engine) = (record.properties.policy, record.tuning.engine()?);
@@ -73,11 +75,11 @@ fn serve(channel: &Channel, stop: &SignalFd) -> Result<()> {
 
     let event = || EventFd::from_flags(EfdFlags::EFD_CLOEXEC);
     let wake_ups = setup.placements.iter().map(|_| event()).collect::<Result<Vec<_>, _>>()?;
-    let ended = event()?;
+    let (ended, sharing) = (event()?, Sharing::new(wake_ups.len())?);
     // Never closed, so that our lock on it lasts exactly as long as this process.
     let lock_file = Box::leak(Box::new(setup.directory.lock_file()?));
     thread::scope(|scope| {
-        let (setup, volume, ended) = (&setup, &volume, &ended);
+        let (setup, volume, ended, sharing) = (&setup, &volume, &ended, &sharing);
         let (ready, readiness) = mpsc::channel();
         let mut control = Control {
             channel,
@@ -99,8 +101,17 @@ fn serve(channel: &Channel, stop: &SignalFd) -> Result<()> {
             let ((start_sender, start), (order_sender, orders)) =
                 (mpsc::channel(), mpsc::channel());
             let ready = ready.clone();
-            let worker =
-                WorkerThread { index, setup, volume, start, orders, wake_up, ready, ended };
+            let worker = WorkerThread {
+                index,
+                setup,
+                volume,
+                sharing,
+                start,
+                orders,
+                wake_up,
+                ready,
+                ended,
+            };
             let builder =
                 thread::Builder::new().name(format!("queue-{index}")).stack_size(THREAD_STACK);
             builder.spawn_scoped(scope, || worker.run()).doing("cannot start a thread")?;
@@ -134,9 +145,6 @@ struct Control<'a> {
 impl Control<'_> {
     fn run(&mut self) -> Result<()> {
         let threads = self.await_workers()?;
-        if self.setup.record.endpoint.serves_kernel() {
-            sandbox::stay_resident()?;
-        }
         sandbox::protect_from_oom_killer();
         self.channel.send(&Answer::Ok(threads))?;
         while self.wait_for(Some(self.channel.as_fd()))? {

@@ -12,7 +12,7 @@ use crate::daemon::messages::Setup;
 use crate::daemon::sandbox;
 use crate::error::IoContext;
 use crate::frontend::{Reconfigure, Worker};
-use crate::queue::{Config, Queue};
+use crate::queue::{Config, Queue, Sharing};
 use crate::secret::on_locked_stack;
 use crate::volume::Volume;
 
@@ -23,6 +23,7 @@ pub struct WorkerThread<'a> {
     pub index: usize,
     pub setup: &'a Setup,
     pub volume: &'a Volume,
+    pub sharing: &'a Sharing,
     /// Brings the front end's device, if it has one.
     pub start: Receiver<Option<Arc<File>>>,
     pub orders: Receiver<Reconfigure>,
@@ -54,18 +55,23 @@ impl WorkerThread<'_> {
             pinned => pinned
                 .doing(format_args!("cannot run on CPUs {}; change --cpus", placement.cpus))?,
         }
-        if record.endpoint.serves_kernel() {
+        let locked = record.endpoint.serves_kernel();
+        if locked {
             sandbox::avoid_reclaim()?;
         }
-        let (depth, layout) = record.endpoint.queue_layout(&record.tuning, placements.len());
+        let (depth, access) = (record.endpoint.depth(&record.tuning), record.access);
+        // Declared first, so that it outlives the queue.
+        let device;
         let mut queue =
-            Queue::new(self.volume, Config { index, depth, layout, access: record.access })?;
+            Queue::new(self.volume, self.sharing, Config { index, depth, access, locked })?;
         tell(Ok(()));
-        let Ok(device) = self.start.recv() else { return Ok(()) };
+        let Ok(received) = self.start.recv() else { return Ok(()) };
+        device = received;
         let worker = Worker {
             index,
             count: placements.len(),
             name: &record.name,
+            logical_block_size: record.properties.logical_block_size,
             tuning: &record.tuning,
             placement: &placement,
             device: device.as_deref(),

@@ -48,7 +48,7 @@ impl<'a> WriteTurn<'a> {
     /// Also for a snapshot, which would miss another volume's writes.
     pub fn try_hold(&mut self) -> io::Result<bool> {
         let taken = self.volume.store.try_take_write_turn()?;
-        if taken && !self.held && self.access == Access::Buffered {
+        if taken && !self.held && self.access != Access::Inline {
             self.volume.store.drop_cache()?;
         }
         self.held = taken;

@@ -17,6 +17,7 @@ use nix::errno::Errno;
 use crate::error::IoContext;
 use crate::frontend::error::{Error, Result};
 use crate::queue;
+use crate::sys::cpus::CpuMask;
 use crate::sys::{first_ready, retry_for};
 
 const PATH: &str = "/dev/ublk-control";
@@ -55,7 +56,7 @@ pub(super) unsafe trait Payload {}
 // SAFETY: integers only.
 unsafe impl Payload for u64 {}
 // SAFETY: integers only.
-unsafe impl Payload for [u64; 16] {}
+unsafe impl Payload for CpuMask {}
 // SAFETY: integers only.
 unsafe impl Payload for ublk::ublksrv_ctrl_dev_info {}
 // SAFETY: integers only.

@@ -19,7 +19,7 @@ use crate::frontend::error::{Error, Result};
 use crate::frontend::properties::Properties;
 use crate::queue::SECTOR;
 use crate::sys::cpus::Cpus;
-use crate::sys::process::Process;
+use crate::sys::process::{Process, has_own_pid_namespace};
 use crate::sys::wait_until;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +42,9 @@ pub struct Disk {
     /// The kernel removes the disk when its server ends, rather than hold its requests.
     #[serde(default)]
     pub(super) without_recovery: bool,
+    /// The server copies each request's data. The first release had the kernel do that.
+    #[serde(default)]
+    pub(super) user_copy: bool,
 }
 
 impl Disk {
@@ -53,7 +56,9 @@ impl Disk {
     ) -> Result<Self> {
         let features = driver_features()?;
         let replay = ublk::UBLK_F_USER_RECOVERY | ublk::UBLK_F_USER_RECOVERY_REISSUE;
-        let required = ublk::UBLK_F_CMD_IOCTL_ENCODE | if recovery { replay } else { 0 };
+        let required = ublk::UBLK_F_CMD_IOCTL_ENCODE
+            | ublk::UBLK_F_USER_COPY
+            | if recovery { replay } else { 0 };
         let mut info = ublk::ublksrv_ctrl_dev_info {
             nr_hw_queues: shape.queues,
             queue_depth: shape.depth,
@@ -72,14 +77,24 @@ impl Disk {
         // The kernel allows no more queues than CPUs.
         let shape = Shape { queues: info.nr_hw_queues, ..shape };
         let (id, cookie) = (info.dev_id, info.ublksrv_flags);
-        let disk = Self { id, shape, cookie, features, without_recovery: !recovery };
+        let disk =
+            Self { id, shape, cookie, features, without_recovery: !recovery, user_copy: true };
         disk.set_properties(properties).inspect_err(|_| drop(disk.delete()))?;
         Ok(disk)
     }
 
     fn set_properties(&self, properties: Properties) -> io::Result<()> {
-        let Properties { size, logical_block_size, physical_block_size, volatile_cache, policy } =
-            properties;
+        let Properties {
+            size,
+            logical_block_size,
+            physical_block_size,
+            volatile_cache,
+            policy,
+            hints,
+        } = properties;
+        let rotational = if hints.rotational { ublk::UBLK_ATTR_ROTATIONAL } else { 0 };
+        // The driver takes only powers of two, so a stripe of three disks shows as one disk's part.
+        let shift = |size: u32| size.max(physical_block_size).trailing_zeros() as u8;
         let cache =
             if volatile_cache { ublk::UBLK_ATTR_VOLATILE_CACHE | ublk::UBLK_ATTR_FUA } else { 0 };
         let discard = if policy.allow_discards && !policy.read_only {
@@ -91,11 +106,12 @@ impl Disk {
             len: size_of::<ublk::ublk_params>() as u32,
             types: ublk::UBLK_PARAM_TYPE_BASIC | discard,
             basic: ublk::ublk_param_basic {
-                attrs: if policy.read_only { ublk::UBLK_ATTR_READ_ONLY } else { cache },
+                attrs: rotational
+                    | if policy.read_only { ublk::UBLK_ATTR_READ_ONLY } else { cache },
                 logical_bs_shift: logical_block_size.ilog2() as u8,
                 physical_bs_shift: physical_block_size.ilog2() as u8,
-                io_min_shift: physical_block_size.ilog2() as u8,
-                io_opt_shift: physical_block_size.ilog2() as u8,
+                io_min_shift: shift(hints.minimum_io),
+                io_opt_shift: shift(hints.optimal_io),
                 max_sectors: self.shape.max_request / SECTOR as u32,
                 dev_sectors: size / SECTOR,
                 ..Default::default()
@@ -125,10 +141,10 @@ impl Disk {
 
     /// The CPUs whose requests go to this queue.
     pub fn cpus_of(&self, queue: u16) -> Result<Cpus> {
-        let mut mask = [0u64; 16];
+        let mut mask = Cpus::default().mask();
         exchange(ublk::UBLK_U_CMD_GET_QUEUE_AFFINITY, self.id, queue.into(), &mut mask)
             .doing("cannot ask for a ublk queue's CPUs")?;
-        Ok(Cpus((0..1024).filter(|cpu| mask[cpu / 64] >> (cpu % 64) & 1 == 1).collect()))
+        Ok(Cpus::from_mask(&mask))
     }
 
     pub fn state(&self) -> nix::Result<DiskState> {
@@ -148,7 +164,13 @@ impl Disk {
 
     /// Makes the block device appear. The server must have fetched on every queue.
     pub fn start(&self, server: &Process) -> io::Result<()> {
-        self.order_for(ublk::UBLK_U_CMD_START_DEV, server).doing("cannot start the ublk device")?;
+        match self.order_for(ublk::UBLK_U_CMD_START_DEV, server) {
+            Err(Errno::EINVAL) if has_own_pid_namespace() => Err(io::Error::other(
+                "Linux 6.17 and 6.18 cannot start a ublk disk from a PID namespace; share the \
+                 host's (--pid=host)",
+            )),
+            outcome => outcome.doing("cannot start the ublk device"),
+        }?;
         // The store has its own scheduler. A timeout fails nothing: it is how Linux 6.12 notices
         // that a server died with a whole queue in its hands.
         for (setting, value) in [("scheduler", "none"), ("io_timeout", "2000")] {
@@ -187,6 +209,13 @@ impl Disk {
     /// The driver has no flag for the fix, but QUIESCE came after it.
     pub fn can_repeat_recovery(&self) -> bool {
         self.features & u64::from(ublk::UBLK_F_QUIESCE) != 0
+    }
+
+    /// Linux 6.16 allows several threads on a queue, but until 7.1, which brought SHMEM_ZC, a server
+    /// that died between their fetches would never finish dying.
+    pub(super) fn can_divide_queue(&self) -> bool {
+        let needed = u64::from(ublk::UBLK_F_PER_IO_DAEMON | ublk::UBLK_F_SHMEM_ZC);
+        self.features & needed == needed
     }
 
     pub fn update_size(&self, size: u64) -> Result<()> {

@@ -15,7 +15,7 @@ use crate::frontend::error::{Error, Result};
 use crate::frontend::interface::*;
 use crate::frontend::tuning::Tuning;
 use crate::frontend::vhost_user::Clients;
-use crate::queue::{Layout, Queue};
+use crate::queue::Queue;
 use crate::sys::cpus::Cpus;
 use crate::sys::file::sync_block_device;
 use crate::sys::retry_for;
@@ -45,6 +45,10 @@ impl Frontend for Disk {
     fn check_change(&self, wanted: &Tuning, _: &Tuning, _: &Clients) -> Result<()> {
         Error::unless_same("--queues", wanted.queues, self.shape.queues)?;
         Error::unless_same("--queue-depth", wanted.depth, self.shape.depth)
+    }
+
+    fn check_servable(&self) -> Result<()> {
+        if self.user_copy { Ok(()) } else { Err(Error::EarlierDisk) }
     }
 
     fn has_recovery(&self) -> bool {
@@ -81,7 +85,11 @@ impl Frontend for Disk {
                 tuning.realtime != Some(false) && cpus == submitters && cpus.0.len() == 1;
             Ok(Placement { cpus, realtime })
         };
-        (0..self.shape.queues).map(place).collect()
+        match self.shape.queues {
+            // Even on one CPU, a second thread keeps long requests from holding up short ones.
+            1 => Ok(vec![place(0)?; tuning.workers()?.max(2)]),
+            queues => (0..queues).map(place).collect(),
+        }
     }
 
     fn attach(&self, server: &dyn Server, takeover: &Takeover<'_>) -> Result<()> {
@@ -143,19 +151,27 @@ impl Frontend for Disk {
         Ok(self.delete()?)
     }
 
-    fn queue_layout(&self, _: &Tuning, _: usize) -> (u16, Layout) {
-        (self.shape.depth, self.shape.layout())
+    fn depth(&self, _: &Tuning) -> u16 {
+        self.shape.depth
     }
 
     fn open_device(&self) -> io::Result<Option<File>> {
         self.open_for_serving().map(Some)
     }
 
-    fn serve(&self, queue: &mut Queue<'_>, worker: Worker<'_>) -> Result<()> {
+    fn serve<'v>(&self, queue: &mut Queue<'v>, worker: Worker<'v, '_>) -> Result<()> {
+        let cpus = worker.placement.cpus.0.len();
+        let fetchers = if self.can_divide_queue() { worker.count.min(cpus) } else { 1 };
+        if self.shape.queues == 1 && fetchers == 1 && cpus > 1 {
+            queue.share_short_requests();
+        }
+        let (kernel_queue, tags) = self.shape.share_of(worker.index, fetchers);
         let config = WorkerConfig {
-            index: worker.index as u16,
+            kernel_queue,
             depth: self.shape.depth,
+            tags,
             may_be_realtime: worker.placement.realtime,
+            poll: if cpus > 1 { worker.tuning.poll() } else { Duration::ZERO },
         };
         let device = worker.device.expect("`open_device` gave one");
         worker::serve(queue, device, config, worker.wake_up, worker.ready)

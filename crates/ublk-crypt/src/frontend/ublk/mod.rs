@@ -1,10 +1,10 @@
-//! The ublk front end. The keeper owns the kernel's [`Disk`]; the server runs one worker for each
-//! of its queues.
+//! The ublk front end. The keeper owns the kernel's [`Disk`]; the server's workers fetch and
+//! commit its requests.
 
 mod control;
 mod disk;
 mod frontend;
-mod priority;
+mod latency;
 mod publish;
 mod shape;
 mod users;

@@ -58,7 +58,8 @@ pub(super) fn name(name: &str, uuid: &str, disk: &Disk) -> Result<()> {
 
 /// What `ublk list`, `del` and `recover` read: a pid, and JSON from byte 32 on.
 pub(super) fn for_ublksrv(disk: &Disk, volume: &Takeover<'_>) -> io::Result<()> {
-    let queues = volume.workers.iter().enumerate().map(|(index, (thread, placement))| {
+    let workers = volume.workers.iter().take(disk.shape.queues.into());
+    let queues = workers.enumerate().map(|(index, (thread, placement))| {
         (
             index.to_string(),
             json!({ "qid": index, "tid": thread, "affinity": placement.cpus.to_string() }),

@@ -1,47 +1,51 @@
-//! How many requests a disk can have in flight, and how large.
+//! How many requests a disk can have in flight, how large, and which worker takes each.
 
 use serde::{Deserialize, Serialize};
 
 use crate::frontend::error::{Error, Result};
-use crate::frontend::properties::BUFFER_BUDGET;
-use crate::queue::Layout;
-use crate::sys::cpus::Cpus;
+use crate::queue::Tag;
 use crate::sys::page_size;
 use crate::volume::MAX_THREADS;
 
-const DEFAULT_MOST_QUEUES: usize = 16;
-const REQUEST_SIZES: (usize, usize) = (16 << 10, 1 << 20);
+/// The kernel waits for a queue's requests when the last of its CPUs goes offline, which never ends
+/// while our threads are frozen for sleep or dead. A single queue always has a CPU left.
+const DEFAULT_QUEUES: u16 = 1;
+const DEFAULT_TAGS: u16 = 256;
+const LEAST_DEFAULT_DEPTH: u16 = 64;
+const DEFAULT_MAX_REQUEST: u32 = 1 << 20;
+/// The kernel gives a CPU the lowest free tags of some run of up to this many.
+const TAG_RUN: Tag = 64;
+/// So a submitter gets a second worker only when it has more than this many requests in flight.
+const TAG_GROUP: Tag = 8;
 
 /// What the kernel fixes when a disk is made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shape {
     pub queues: u16,
     pub depth: u16,
-    /// The kernel copies each request to or from its tag's buffer, so this is that buffer's size.
     pub max_request: u32,
 }
 
 impl Shape {
-    /// Fills in what was not asked for, so that all buffers fit in the budget.
-    pub fn plan(
-        queues: Option<u16>,
-        depth: Option<u16>,
-        max_request: Option<u32>,
-        cpus: &Cpus,
-    ) -> Result<Self> {
-        let queues = queues.unwrap_or(cpus.0.len().min(DEFAULT_MOST_QUEUES) as u16);
+    /// Fills in what was not asked for.
+    pub fn plan(queues: Option<u16>, depth: Option<u16>, max_request: Option<u32>) -> Result<Self> {
+        let queues = queues.unwrap_or(DEFAULT_QUEUES);
         if usize::from(queues) > MAX_THREADS {
             return Err(Error::TooManyQueues(MAX_THREADS));
         }
-        let depth = depth.unwrap_or(if queues <= 8 { 64 } else { 32 });
-        let share = BUFFER_BUDGET / usize::from(queues) / usize::from(depth);
-        let fitting = 1 << share.clamp(REQUEST_SIZES.0, REQUEST_SIZES.1).ilog2();
-        let max_request = whole_pages(max_request.unwrap_or(fitting), page_size() as u32);
-        Ok(Self { queues, depth, max_request })
+        let depth = depth.unwrap_or((DEFAULT_TAGS / queues).max(LEAST_DEFAULT_DEPTH));
+        let max_request = max_request.unwrap_or(DEFAULT_MAX_REQUEST);
+        Ok(Self { queues, depth, max_request: whole_pages(max_request, page_size() as u32) })
     }
 
-    pub fn layout(self) -> Layout {
-        Layout::PerTag { size: self.max_request as usize, registered: true }
+    /// The queue and tags of one worker. A single queue is divided among the first `fetchers`.
+    pub(super) fn share_of(self, worker: usize, fetchers: usize) -> (u16, Vec<Tag>) {
+        let tags = 0..self.depth;
+        let fetcher = |tag| usize::from(tag / TAG_GROUP + tag / TAG_RUN) % fetchers;
+        match self.queues {
+            1 => (0, tags.filter(|&tag| fetcher(tag) == worker).collect()),
+            _ => (worker as u16, tags.collect()),
+        }
     }
 }
 
@@ -64,15 +68,16 @@ mod tests {
     }
 
     #[test]
-    fn default_buffers_fit_the_budget_on_any_machine() {
-        for count in 1..=512 {
-            let shape = Shape::plan(None, None, None, &Cpus((0..count).collect())).unwrap();
-            let total =
-                usize::from(shape.queues) * usize::from(shape.depth) * shape.max_request as usize;
-            assert!(
-                total <= BUFFER_BUDGET && shape.max_request >= 64 << 10,
-                "{count} CPUs: {shape:?}"
-            );
+    fn every_tag_has_one_worker_and_a_deep_submitter_reaches_several() {
+        for (depth, fetchers) in [(1, 4), (256, 1), (256, 2), (256, 8), (100, 3), (4096, 32)] {
+            let shape = Shape::plan(None, Some(depth), None).unwrap();
+            let shares: Vec<_> = (0..32).map(|worker| shape.share_of(worker, fetchers).1).collect();
+            let mut all = shares.concat();
+            all.sort();
+            assert_eq!(all, Vec::from_iter(0..depth));
+            let reached =
+                |deep| shares.iter().filter(|it| it.iter().any(|&tag| tag < deep)).count();
+            assert_eq!((reached(8), reached(32)), (1, fetchers.min(4).min(depth.into())));
         }
     }
 }

@@ -11,6 +11,7 @@ use crate::frontend::error::{Error, Result};
 use crate::sys::file::FileId;
 use crate::sys::mounts::Mount;
 use crate::sys::retry_until_ok;
+use crate::volume::loop_device_on;
 
 /// udev opens a disk for a moment after each change.
 const PROBE_TIME: Duration = Duration::from_secs(1);
@@ -29,8 +30,8 @@ fn claim(path: &Path) -> Result<File> {
         other => other.doing(path.display())?,
     };
     let parts = with_partitions(path);
-    if let Some(name) = parts.iter().find_map(|part| part.loop_device()) {
-        return Err(busy(&format!("it backs /dev/{name}; detach that first")));
+    if let Some(device) = parts.iter().find_map(|part| loop_device_on(*part, false)) {
+        return Err(busy(&format!("it backs {}; detach that first", device.display())));
     }
     match opener(&parts) {
         Some(pid) => Err(busy(&format!("process {pid} has it open; end that first"))),
@@ -43,7 +44,8 @@ pub(super) fn is_in_use(path: &Path) -> bool {
     let parts = with_partitions(path);
     let is_held = |part: &FileId| {
         let holders = part.in_sysfs().and_then(|folder| fs::read_dir(folder.join("holders")).ok());
-        holders.is_some_and(|mut holders| holders.next().is_some()) || part.loop_device().is_some()
+        holders.is_some_and(|mut holders| holders.next().is_some())
+            || loop_device_on(*part, false).is_some()
     };
     let mounts = Mount::all_of("self").unwrap_or_default();
     let is_mounted = |mount: &Mount| {

@@ -1,68 +1,72 @@
-//! One ublk queue: fetch a request for every tag, and commit each result with the next fetch.
+//! One thread's share of a ublk queue: fetch a request for each of its tags, and commit each result
+//! with the next fetch. The queue copies the data through the character device.
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
 
 use io_uring::opcode::UringCmd16;
 use libublk_rs_sys::{self as ublk, ublksrv_io_cmd, ublksrv_io_desc};
 use memmap2::{MmapOptions, MmapRaw};
 use nix::errno::Errno;
 
-use super::priority::{Advice, PAUSE, Priority};
+use super::latency::LoneRequests;
 use crate::error::IoContext;
 use crate::frontend::error::Result;
-use crate::queue::{Event, FRONTEND_FILE, Op, Outcome, Queue, Request, SECTOR, Tag};
+use crate::frontend::polling::Poller;
+use crate::queue::{
+    Event, FRONTEND_FILE, LONG, Op, Outcome, Plaintext, Queue, Request, SECTOR, Tag,
+};
 use crate::sys::process::set_realtime;
 
 /// Every other token is a tag.
 const STOP: u32 = u32::MAX;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct WorkerConfig {
-    pub index: u16,
+    pub kernel_queue: u16,
     pub depth: u16,
+    pub tags: Vec<Tag>,
+    /// While requests come one at a time, a thread on its submitter's CPU runs ahead of it, which
+    /// skips the fair scheduler twice per request. Any other spins, which saves a wake-up.
     pub may_be_realtime: bool,
+    pub poll: Duration,
 }
 
 struct Worker<'q, 'v> {
     queue: &'q mut Queue<'v>,
-    index: u16,
+    device: BorrowedFd<'v>,
+    config: WorkerConfig,
     /// The kernel's description of each tag's request.
     descriptors: MmapRaw,
-    depth: u16,
-    priority: Option<Priority>,
+    lone_requests: LoneRequests,
 }
 
 /// Serves until `stop` is signalled or the disk is stopped. `fetching` is called once the kernel
 /// has a fetch for every tag. What is fetched but not committed is sent to the next server.
-pub fn serve(
-    queue: &mut Queue<'_>,
-    device: &File,
+pub fn serve<'v>(
+    queue: &mut Queue<'v>,
+    device: &'v File,
     config: WorkerConfig,
     stop: BorrowedFd<'_>,
     fetching: impl FnOnce(),
 ) -> Result<()> {
-    let WorkerConfig { index, depth, may_be_realtime } = config;
     let page = crate::sys::page_size();
     let span = |tags: u32| (tags as usize * size_of::<ublksrv_io_desc>()).next_multiple_of(page);
     let descriptors = MmapOptions::new()
-        .offset(u64::from(index) * span(ublk::UBLK_MAX_QUEUE_DEPTH) as u64)
-        .len(span(depth.into()))
+        .offset(u64::from(config.kernel_queue) * span(ublk::UBLK_MAX_QUEUE_DEPTH) as u64)
+        .len(span(config.depth.into()))
         .map_raw_read_only(device)
         .doing("cannot map the ublk queue")?;
-    queue.hold_fence(true)?;
     queue.enable(Some(device.as_fd()))?;
+    queue.hold_fence(true)?;
     // If the ring closes while this thread lives, Linux 6.12 can hand it a request after taking back
     // all the others. That one is never replayed, and the disk hangs for good.
     queue.close_ring_with_process();
-    let mut worker = Worker {
-        queue,
-        index,
-        descriptors,
-        depth,
-        priority: may_be_realtime.then(Priority::default),
-    };
-    for tag in 0..depth {
+    let (device, lone_requests) = (device.as_fd(), LoneRequests::default());
+    let mut worker = Worker { queue, device, config, descriptors, lone_requests };
+    // In one submission: before Linux 7.1, a server that dies halfway never finishes dying.
+    for tag in std::mem::take(&mut worker.config.tags) {
         worker.send(ublk::UBLK_U_IO_FETCH_REQ, tag, 0);
     }
     worker.queue.watch(STOP, stop);
@@ -72,28 +76,28 @@ pub fn serve(
 
 impl Worker<'_, '_> {
     fn run(&mut self) -> Result<()> {
-        let mut stopping = false;
+        let (mut stopping, mut poller) = (false, Poller::new(self.config.poll));
         while !(stopping && self.queue.is_idle()) {
-            self.queue.wait();
+            if !self.queue.work() {
+                let may_spin = !self.config.poll.is_zero() && self.lone_requests.prevail();
+                match may_spin && poller.should_spin(self.queue.transfers(), Instant::now) {
+                    true => self.queue.poll(),
+                    false => self.queue.sleep(),
+                }
+            }
             let mut first_of_batch = true;
             while let Some(event) = self.queue.next_event() {
+                poller.found_work();
                 match event {
                     Event::Finished(tag, outcome) => self.commit(tag, outcome),
                     Event::Frontend { token: STOP, .. }
                     | Event::Frontend { result: ublk::UBLK_IO_RES_ABORT, .. } => {
+                        self.queue.stop_helping();
                         stopping = true;
                     }
                     Event::Frontend { result: 0, .. } if stopping => {}
                     Event::Frontend { token, result: 0, .. } => {
-                        let alone = std::mem::take(&mut first_of_batch) && self.queue.is_idle();
-                        self.begin(token as Tag);
-                        if let Some(advice) = self
-                            .priority
-                            .as_mut()
-                            .and_then(|priority| priority.after_request(alone))
-                        {
-                            self.follow(advice);
-                        }
+                        self.begin(token as Tag, std::mem::take(&mut first_of_batch))
                     }
                     Event::Frontend { result, .. } => {
                         Err(Errno::from_raw(-result)).doing("the ublk driver refused a command")?
@@ -106,25 +110,15 @@ impl Worker<'_, '_> {
     }
 
     #[cold]
-    fn follow(&mut self, advice: Advice) {
-        match advice {
-            Advice::Pause => {
-                self.queue.poll();
-                std::thread::sleep(PAUSE);
-                self.queue.poll();
-            }
-            // Some control groups forbid it, and it only saves time.
-            Advice::BeRealtime(realtime) => {
-                if set_realtime(realtime).is_err() {
-                    self.priority = None;
-                }
-            }
-        }
+    fn update_priority(&mut self) {
+        // Some control groups forbid it, and it only saves time.
+        self.config.may_be_realtime =
+            self.config.may_be_realtime && set_realtime(self.lone_requests.prevail()).is_ok();
     }
 
     #[inline(always)]
     fn descriptor(&self, tag: Tag) -> ublksrv_io_desc {
-        assert!(tag < self.depth);
+        assert!(tag < self.config.depth);
         // SAFETY: the mapping has an entry for every tag, which the kernel leaves alone until the
         // request is committed.
         unsafe {
@@ -133,7 +127,7 @@ impl Worker<'_, '_> {
     }
 
     #[inline(always)]
-    fn begin(&mut self, tag: Tag) {
+    fn begin(&mut self, tag: Tag, first_of_batch: bool) {
         let descriptor = self.descriptor(tag);
         let request = Request {
             op: Op::Read,
@@ -141,14 +135,23 @@ impl Worker<'_, '_> {
             len: u64::from(descriptor.nr_sectors) * SECTOR,
             durable: descriptor.op_flags & ublk::UBLK_IO_F_FUA != 0,
         };
-        match descriptor.op_flags & 0xff {
-            ublk::UBLK_IO_OP_READ => self.queue.submit(tag, request),
-            ublk::UBLK_IO_OP_WRITE => self.queue.submit(tag, Request { op: Op::Write, ..request }),
-            ublk::UBLK_IO_OP_DISCARD => {
-                self.queue.submit(tag, Request { op: Op::Discard, ..request })
-            }
-            ublk::UBLK_IO_OP_FLUSH => self.queue.submit(tag, Request::FLUSH),
-            _ => self.commit(tag, Err(Errno::EOPNOTSUPP)),
+        let request = match descriptor.op_flags & 0xff {
+            ublk::UBLK_IO_OP_READ => request,
+            ublk::UBLK_IO_OP_WRITE => Request { op: Op::Write, ..request },
+            ublk::UBLK_IO_OP_DISCARD => Request { op: Op::Discard, ..request },
+            ublk::UBLK_IO_OP_FLUSH => Request::FLUSH,
+            _ => return self.commit(tag, Err(Errno::EOPNOTSUPP)),
+        };
+        let position = u64::from(ublk::UBLKSRV_IO_BUF_OFFSET)
+            + (u64::from(self.config.kernel_queue) << ublk::UBLK_QID_OFF)
+            + (u64::from(tag) << ublk::UBLK_TAG_OFF);
+        let alone = first_of_batch && !self.queue.is_busy();
+        // SAFETY: the device outlives the queue.
+        unsafe { self.queue.submit(tag, request, Plaintext::File(self.device, position)) };
+        // A long request counts only if this thread is the one to cipher it.
+        let counts = request.len < LONG || self.queue.is_busy();
+        if counts && self.lone_requests.count(alone && request.len < LONG) {
+            self.update_priority();
         }
     }
 
@@ -169,10 +172,8 @@ impl Worker<'_, '_> {
 
     #[inline(always)]
     fn send(&mut self, op: u32, tag: Tag, result: i32) {
-        let addr = self.queue.buffer(tag).as_mut_ptr() as u64;
-        let command = ublksrv_io_cmd { q_id: self.index, tag, result, addr };
-        // SAFETY: the command is 16 bytes with no padding. The kernel uses the tag's buffer only
-        // until it hands us the next request, and only while this thread is in the ring.
+        let command = ublksrv_io_cmd { q_id: self.config.kernel_queue, tag, result, addr: 0 };
+        // SAFETY: the command is 16 bytes with no padding, and points to no memory.
         unsafe {
             let bytes = std::mem::transmute::<ublksrv_io_cmd, [u8; 16]>(command);
             self.queue.push(tag.into(), UringCmd16::new(FRONTEND_FILE, op).cmd(bytes).build());

@@ -52,8 +52,13 @@ impl Device {
     }
 
     pub(super) fn config_space(&self) -> Vec<u8> {
-        let Properties { size, logical_block_size: logical, physical_block_size: physical, .. } =
-            self.properties;
+        let Properties {
+            size,
+            logical_block_size: logical,
+            physical_block_size: physical,
+            hints,
+            ..
+        } = self.properties;
         let mut space = vec![0; size_of::<virtio_blk_config>()];
         macro_rules! set {
             ($($field:ident = $value:expr;)*) => {$(
@@ -66,7 +71,8 @@ impl Device {
             seg_max = MAX_SEGMENTS;
             blk_size = logical;
             physical_block_exp = (physical / logical).ilog2() as u8;
-            min_io_size = (physical / logical) as u16;
+            min_io_size = u16::try_from(hints.minimum_io.max(physical) / logical).unwrap_or(0);
+            opt_io_size = hints.optimal_io / logical;
             wce = 1u8;
             num_queues = self.queues;
             max_discard_sectors = MAX_DISCARD_SECTORS;

@@ -10,16 +10,12 @@ use super::socket::SocketSpec;
 use super::worker::{self, WorkerConfig};
 use crate::frontend::error::{Error, Result};
 use crate::frontend::interface::*;
-use crate::frontend::properties::BUFFER_BUDGET;
 use crate::frontend::tuning::Tuning;
-use crate::queue::{Layout, Queue};
+use crate::queue::Queue;
 use crate::sys::cpus::Cpus;
 use crate::sys::hangs_up_within;
-use crate::volume::MAX_THREADS;
 
 const DEFAULT_DEPTH: u16 = 128;
-const DEFAULT_MOST_THREADS: usize = 8;
-const DEFAULT_POLL_MICROS: u32 = 50;
 /// A client that has just exited may not have closed its socket yet.
 const EXIT_TIME: Duration = Duration::from_millis(50);
 
@@ -44,13 +40,12 @@ impl Frontend for SocketSpec {
 
     fn place_workers(&self, tuning: &Tuning) -> Result<Vec<Placement>> {
         let allowed = tuning.cpus()?;
-        let most = if tuning.cpus.is_some() { MAX_THREADS } else { DEFAULT_MOST_THREADS };
         // Nothing says where a VM's threads run, so ours are pinned only on request.
         let place = |&cpu| Placement {
             cpus: tuning.cpus.as_ref().map_or(allowed.clone(), |_| Cpus([cpu].into())),
             realtime: false,
         };
-        Ok(allowed.0.iter().take(most.min(most_queues(tuning).into())).map(place).collect())
+        Ok(allowed.0.iter().take(tuning.workers()?).map(place).collect())
     }
 
     fn attach(&self, server: &dyn Server, _: &Takeover<'_>) -> Result<()> {
@@ -72,19 +67,17 @@ impl Frontend for SocketSpec {
         Ok(())
     }
 
-    /// Each worker gets an equal share of the buffers.
-    fn queue_layout(&self, tuning: &Tuning, workers: usize) -> (u16, Layout) {
-        let layout = Layout::Pool { bytes: BUFFER_BUDGET / workers.max(2) };
-        (tuning.depth.unwrap_or(DEFAULT_DEPTH), layout)
+    fn depth(&self, tuning: &Tuning) -> u16 {
+        tuning.depth.unwrap_or(DEFAULT_DEPTH)
     }
 
-    fn serve(&self, queue: &mut Queue<'_>, worker: Worker<'_>) -> Result<()> {
-        let poll_micros = worker.tuning.poll_micros.unwrap_or(DEFAULT_POLL_MICROS);
+    fn serve<'v>(&self, queue: &mut Queue<'v>, worker: Worker<'v, '_>) -> Result<()> {
         let config = WorkerConfig {
             index: worker.index,
             workers: worker.count,
-            depth: self.queue_layout(worker.tuning, worker.count).0,
-            poll: Duration::from_micros(poll_micros.into()),
+            depth: self.depth(worker.tuning),
+            poll: worker.tuning.poll(),
+            block_size: worker.logical_block_size,
             serial: worker.name.to_owned(),
         };
         worker::serve(queue, config, worker.orders, worker.wake_up, worker.ready)

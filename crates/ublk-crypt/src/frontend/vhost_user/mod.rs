@@ -16,7 +16,6 @@ mod loom_atomics;
 mod memory;
 #[cfg(test)]
 mod ordering_tests;
-mod polling;
 mod region;
 mod request;
 mod socket;

@@ -12,11 +12,13 @@ use nix::sys::socket::{Shutdown, shutdown};
 use virtio_bindings::virtio_blk::*;
 
 use super::config::MappedDevice;
-use super::polling::Poller;
 use super::request::{Action, Chain};
 use super::vring::{Broken, Vring};
 use crate::frontend::error::Result;
-use crate::queue::{Cursor, Event, LONG, Op, Outcome, Queue, Request, Span, Tag, is_out_of_space};
+use crate::frontend::polling::Poller;
+use crate::queue::{
+    Cursor, Event, LONG, Op, Outcome, Plaintext, Queue, Request, SECTOR, Span, Tag, is_out_of_space,
+};
 use crate::sys::hangs_up_within;
 
 /// Every other token is a kick, numbered so that none is mistaken for one of an earlier config.
@@ -45,6 +47,7 @@ pub struct WorkerConfig {
     pub workers: usize,
     pub depth: u16,
     pub poll: Duration,
+    pub block_size: u32,
     pub serial: String,
 }
 
@@ -131,7 +134,15 @@ pub fn serve(
 impl Worker<'_, '_> {
     fn attach(&mut self, device: Arc<MappedDevice>) -> io::Result<()> {
         self.finish_parked(&device);
+        self.queue.stop_helping();
+        self.drain();
         self.queue.set_waiting_for_space(false);
+        if !device.config.rings.is_empty() {
+            // Firecracker, for one, ignores the block size.
+            let keeps_to_blocks = device.config.features & 1 << VIRTIO_BLK_F_BLK_SIZE != 0;
+            let granularity = if keeps_to_blocks { self.config.block_size } else { SECTOR as u32 };
+            self.queue.set_granularity(granularity)?;
+        }
         self.queue.hold_fence(!device.config.rings.is_empty())?;
         self.remapping_until = device.config.memory_removed.then(|| Instant::now() + REMAP_TIME);
         self.kicks.clone().for_each(|token| self.queue.unwatch(token));
@@ -309,7 +320,7 @@ impl Worker<'_, '_> {
                 }
                 let request = Request { durable: self.write_through, ..request };
                 // SAFETY: the device is replaced or dropped only after `drain`.
-                unsafe { self.queue.submit_scattered(tag, request, self.chain.data()) };
+                unsafe { self.queue.submit(tag, request, Plaintext::Memory(self.chain.data())) };
 
                 return Ok(if request.len < LONG { request.len } else { 0 });
             }

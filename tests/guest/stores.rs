@@ -1,0 +1,47 @@
+//! What a volume takes from the store under it.
+
+use testkit::{Client, noise};
+
+use crate::{lab, lab_with_volume};
+
+#[test]
+#[ignore = "runs in the guest"]
+fn a_disk_shows_the_limits_of_its_store_as_dm_crypt_does() {
+    let lab = lab();
+    let limits = lab.run(
+        r#"modprobe -a sd_mod; modprobe scsi_debug physblk_exp=3 opt_blks=512 opt_xferlen_exp=7 dev_size_mb=8; await test -b /dev/sda
+        echo 1 >/sys/block/sda/queue/rotational; cryptsetup luksFormat $QUICK -d key --sector-size 512 --offset 4096 /dev/sda >/dev/null
+        limits() { lsblk -dnbro LOG-SEC,PHY-SEC,MIN-IO,OPT-IO,ROTA,DISC-MAX $1; }
+        cryptsetup open --allow-discards /dev/sda dm -d key; limits /dev/mapper/dm; cryptsetup close dm
+        limits $(ublk-crypt open --allow-discards /dev/sda v -d key); ublk-crypt close v
+        ublk-crypt open /dev/sda v -d key --vhost-user socket >/dev/null"#,
+    );
+    assert_eq!(limits, ["512 4096 65536 262144 1 0"; 2].join("\n"));
+    assert_eq!(Client::new(&lab.path("socket")).device.get_i32("optimal-io-size").unwrap(), 262144);
+    lab.run("ublk-crypt close v; await rmmod scsi_debug");
+}
+
+#[test]
+#[ignore = "runs in the guest"]
+fn a_store_with_large_blocks_is_reached_directly_when_the_client_keeps_to_them() {
+    let lab = lab();
+    let device = lab.run("format image 4M; losetup -f --show -b 4096 image");
+    for (options, access) in [("", "direct"), ("--logical-block-size 512", "buffered")] {
+        lab.run(&format!("ublk-crypt open {device} v -d key --vhost-user socket {options}"));
+        let (mut client, data) = (Client::new(&lab.path("socket")), noise(1, 8192));
+        assert!(client.write(4096, &data) && client.read(4096, 8192) == Some(data));
+        assert_eq!(lab.status("v")["access"], access);
+        drop(client);
+        lab.run("ublk-crypt close v");
+    }
+    lab.run(&format!("losetup -d {device}"));
+}
+
+#[test]
+#[ignore = "runs in the guest"]
+fn a_second_writer_through_dm_crypt_is_reported_until_it_has_gone() {
+    lab_with_volume("1M", "").run(
+        "warns() { ublk-crypt status v | grep 'two writers'; }
+         fails warns; cryptsetup open image dm -d key; await warns; cryptsetup close dm; await fails warns",
+    );
+}
