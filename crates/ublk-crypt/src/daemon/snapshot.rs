@@ -8,7 +8,8 @@ use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::Duration;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use atomic_write_file::AtomicWriteFile;
 
@@ -26,6 +27,13 @@ use crate::sys::file::path_of;
 use crate::sys::output::create_unnamed;
 use crate::sys::{Fd, retry_for};
 use crate::volume::{Kind, Shared, StoreCopy, WriteLogReader, header, open_disk};
+
+/// Busy clients get this many times the copy's own time.
+const CLIENTS_SHARE: u32 = 2;
+/// A step that takes much longer is waiting for the destination, and not in the clients' way.
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// The fastest clients take several times as long to fill the log.
+const REPLAY_INTERVAL: Duration = Duration::from_micros(300);
 
 /// `header_target` is for a copy of a detached header. `progress` is told the bytes done, and in all.
 pub fn snapshot(
@@ -56,8 +64,8 @@ pub fn snapshot(
             let range = copy.next_range(done, end);
             done = range.end;
             shared.copied_up_to.fetch_max(done, SeqCst);
-            copy.copy(range)?;
-            replay(&mut log, &copy)?;
+            let resume_at = give_way(&shared, || copy.copy(range))?;
+            replay_until(&mut log, &copy, || Instant::now() >= resume_at)?;
             progress(done, copy.size());
         }
         Ok::<_, Error>(())
@@ -68,13 +76,19 @@ pub fn snapshot(
         copy_up_to(record.geometry.data_offset.min(store_size))
     })??;
     copy_up_to(store_size)?;
-    replay_writes_in_flight(&mut log, &copy, &shared)?;
+    // The copy may have read half of a write that is still in flight. The log will have all of it.
+    let writes = || shared.threads.iter().map(|thread| thread.progress(Kind::Write));
+    let begun: Vec<_> = writes().map(|it| it.finished + it.in_flight).collect();
+    replay_until(&mut log, &copy, || writes().zip(&begun).all(|(now, &it)| now.finished >= it))?;
     drop(log);
     if shared.halted.load(Relaxed) || shared.size() != size {
         return Err(Error::SnapshotBroken("the volume failed or was resized"));
     }
     if detached.is_none() {
         check_header(&volume, &file, target)?;
+    }
+    for part in copy.parts() {
+        sleep(give_way(&shared, || copy.settle(part))?.saturating_duration_since(Instant::now()));
     }
     // Flushed first, so that the header does not appear without its data.
     file.sync_all().doing("cannot flush the snapshot")?;
@@ -99,27 +113,28 @@ fn create(path: &Path) -> Result<AtomicWriteFile> {
     Ok(create_unnamed(path).doing(format_args!("cannot create {}", path.display()))?)
 }
 
-fn replay(log: &mut WriteLogReader, copy: &StoreCopy) -> Result<()> {
-    let broken = "the server ended, or the destination kept its clients waiting";
-    let is_open = log.replay(|position, change| copy.apply(position, change))?;
-    is_open.then_some(()).ok_or(Error::SnapshotBroken(broken))
+/// Does one step, and returns when the next is due. Clients that are busy get the disk to
+/// themselves for most of the time.
+fn give_way(shared: &Shared, step: impl FnOnce() -> io::Result<()>) -> io::Result<Instant> {
+    let requests = || shared.progress().map(|it| it.finished).sum::<u64>();
+    let (start, before) = (Instant::now(), requests());
+    step()?;
+    let share = if requests() == before { 0 } else { CLIENTS_SHARE };
+    Ok(Instant::now() + (start.elapsed() * share).min(LONGEST_PAUSE))
 }
 
-/// The copy may have read half of a write that is still in flight. The log will have all of it.
-fn replay_writes_in_flight(
-    log: &mut WriteLogReader,
-    copy: &StoreCopy,
-    shared: &Shared,
-) -> Result<()> {
-    let writes = || shared.threads.iter().map(|thread| thread.progress(Kind::Write));
-    let begun: Vec<_> = writes().map(|it| it.finished + it.in_flight).collect();
+/// Replays all that was logged by the time that `done` held.
+fn replay_until(log: &mut WriteLogReader, copy: &StoreCopy, done: impl Fn() -> bool) -> Result<()> {
     loop {
-        let ended = writes().zip(&begun).all(|(now, &begun)| now.finished >= begun);
-        replay(log, copy)?;
-        if ended {
+        let is_last = done();
+        if !log.replay(|position, change| copy.apply(position, change))? {
+            let why = "the server ended, or the destination kept its clients waiting";
+            return Err(Error::SnapshotBroken(why));
+        }
+        if is_last {
             return Ok(());
         }
-        std::thread::sleep(Duration::from_millis(1));
+        sleep(REPLAY_INTERVAL);
     }
 }
 

@@ -199,6 +199,13 @@ pub fn start_writeback(file: &File, offset: u64, len: u64) -> io::Result<()> {
     sync_range(file, offset, len, libc::SYNC_FILE_RANGE_WRITE)
 }
 
+/// Writes back a range and waits for that. A later flush will not report its error again.
+pub fn finish_writeback(file: &File, offset: u64, len: u64) -> io::Result<()> {
+    use libc::{SYNC_FILE_RANGE_WAIT_AFTER, SYNC_FILE_RANGE_WAIT_BEFORE, SYNC_FILE_RANGE_WRITE};
+    let flags = SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
+    sync_range(file, offset, len, flags)
+}
+
 /// Fails if any writeback has failed since this description was opened or last asked.
 pub fn check_writeback(file: &File) -> io::Result<()> {
     sync_range(file, 0, 1, libc::SYNC_FILE_RANGE_WAIT_BEFORE)

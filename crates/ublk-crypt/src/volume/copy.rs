@@ -7,14 +7,15 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 
 use memmap2::MmapMut;
 use nix::errno::Errno;
-use nix::fcntl::{FallocateFlags, fallocate};
+use nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED;
+use nix::fcntl::{FallocateFlags, fallocate, posix_fadvise};
 use nix::unistd::{Whence, lseek};
 
 use super::store::Access;
 use super::write_log::Change;
 use crate::error::IoContext;
 use crate::luks::Source;
-use crate::sys::file::{clone_range, path_of};
+use crate::sys::file::{clone_range, finish_writeback, path_of};
 use crate::sys::output::{Writeback, write_sparsely};
 
 /// Suits O_DIRECT and cloning on any filesystem.
@@ -22,6 +23,7 @@ const BLOCK: u64 = 4096;
 const COPY_STEP: usize = 1 << 20;
 /// The store's writers wait while a range is cloned.
 const CLONE_STEP: u64 = 16 << 20;
+const SETTLE_STEP: u64 = 8 << 20;
 
 pub struct StoreCopy<'a> {
     source: File,
@@ -31,6 +33,8 @@ pub struct StoreCopy<'a> {
     /// Until the filesystem refuses.
     cloning: bool,
     writeback: Writeback,
+    /// Up to here.
+    settled: u64,
 }
 
 impl<'a> StoreCopy<'a> {
@@ -47,6 +51,7 @@ impl<'a> StoreCopy<'a> {
             buffer: MmapMut::map_anon(COPY_STEP)?,
             cloning: true,
             writeback: Writeback::default(),
+            settled: 0,
         })
     }
 
@@ -82,7 +87,25 @@ impl<'a> StoreCopy<'a> {
             start = self.next_data(start + len as u64).max(start + len as u64);
         }
         self.writeback.advance(self.target, range.end);
+        let settled = range.end.saturating_sub(2 * SETTLE_STEP);
+        if settled >= self.settled + SETTLE_STEP {
+            self.settle(self.settled..settled)?;
+            self.settled = settled;
+        }
         Ok(())
+    }
+
+    /// Sends a range to the disk, and out of the page cache. There a small write would dirty a
+    /// large folio, and the kernel would soon throttle us, and so the volume's clients.
+    pub fn settle(&self, range: Range<u64>) -> io::Result<()> {
+        let len = range.end - range.start;
+        finish_writeback(self.target, range.start, len).doing("cannot write the snapshot")?;
+        Ok(posix_fadvise(self.target, range.start as i64, len as i64, POSIX_FADV_DONTNEED)?)
+    }
+
+    /// Ranges to [`settle`](Self::settle), which cover the copy.
+    pub fn parts(&self) -> impl Iterator<Item = Range<u64>> {
+        (0..self.size).step_by(SETTLE_STEP as usize).map(|start| start..start + SETTLE_STEP)
     }
 
     fn copy_step(&mut self, start: u64, len: usize) -> io::Result<()> {

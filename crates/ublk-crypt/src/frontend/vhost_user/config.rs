@@ -111,11 +111,13 @@ impl MappedDevice {
     #[inline]
     pub(super) fn wrote(&self, spans: &[Span]) {
         if let Some(log) = &self.dirty_log {
-            for &span in spans {
-                self.memory
-                    .addresses_of(span)
-                    .for_each(|address| log.mark(address, span.len as u64));
-            }
+            spans.iter().for_each(|&span| self.mark(log, span));
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn mark(&self, log: &DirtyLog, span: Span) {
+        self.memory.addresses_of(span).for_each(|address| log.mark(address, span.len as u64));
     }
 }
