@@ -236,11 +236,14 @@ fn postgresql_loses_no_committed_row(lab: &Lab) {
         trap 'docker logs database || true' ERR
         committed() { tail -n 1 committed; }; beyond() { [ "$(committed)" -gt $1 ]; }; progress() { await beyond $(($(committed) + 10)); }
         await beyond 0 || await beyond 0 || await beyond 0
+        before_snapshot=$(committed); ublk-crypt snapshot volume-pg snapshot
         systemctl kill -s KILL ublk-crypt-plugin.service; progress; await systemctl is-active ublk-crypt-plugin
         pkill -9 -f 'ublk-crypt server volume-p[g]'; progress
         pkill -9 -f 'ublk-crypt keeper volume-p[g]'; await sh -c 'ublk-crypt status volume-pg | grep -E state:.+active'; progress
         # Like a power cut, this loses whatever is only in the page cache.
         pkill -9 -f 'ublk-crypt (keeper|server) volume-p[g]'; await sh -c 'ublk-crypt close --force volume-pg; test ! -e /run/ublk-crypt/volume-pg'
-        docker rm -f database; rows=$(docker run --rm $options -v $PWD/count:/script tiny sh -e /script); [ "$rows" = "$(committed)" ]"#,
+        recover() { rows=$(docker run --rm $options -v $PWD/count:/script tiny sh -e /script); [ "$rows" = "$(committed)" ]; }
+        docker rm -f database; recover
+        await test ! -e /run/ublk-crypt/volume-pg; cp snapshot /var/lib/ublk-crypt/volumes/pg/volume.luks; echo $before_snapshot >committed; recover"#,
     );
 }

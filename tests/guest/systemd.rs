@@ -1,6 +1,7 @@
 //! The package on a systemd host: boot, upgrade, shutdown, udev and the README.
 
 mod generator;
+mod limits;
 mod unattended;
 
 use testkit::Lab;
@@ -54,6 +55,7 @@ fn inside_boots_with_volumes() {
     );
     unattended::check(&lab);
     crate::power::systemd_sleeps_while_a_service_waits_for_its_writes(&lab);
+    limits::slow_a_vm_down(&lab);
     let refusals = admin(
         &lab,
         "for name in swap twice; do await systemctl is-failed ublk-crypt@$name; done; journalctl -b -u ublk-crypt@swap -u ublk-crypt@twice",
