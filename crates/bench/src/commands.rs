@@ -13,7 +13,7 @@ const OURS: &str = "ublk-crypt";
 const IMAGE_MIB: u32 = 1024;
 
 /// The seconds that a command takes, and its peak memory in MiB.
-fn time(lab: &Lab, script: &str) -> Result<(f64, f64)> {
+pub fn time(lab: &Lab, script: &str) -> Result<(f64, f64)> {
     host::check_interrupt()?;
     let start = Instant::now();
     let pid = lab.command(script).spawn()?.id() as i32;
@@ -31,7 +31,7 @@ fn time(lab: &Lab, script: &str) -> Result<(f64, f64)> {
 }
 
 /// Memory that was freed long ago is slow to touch in some VMs, so neither side is always first.
-fn in_turn<T>(mut sides: [T; 2], round: u32) -> [T; 2] {
+pub fn in_turn<T>(mut sides: [T; 2], round: u32) -> [T; 2] {
     sides.rotate_left(round as usize % 2);
     sides
 }

@@ -30,6 +30,10 @@ pub trait Disk {
     /// `at` is the data's place in the disk's buffer, and names the request.
     fn start(&mut self, io: Io, offset: u64, at: usize, len: usize) -> Result<()>;
     fn wait(&mut self, ended: &mut Vec<(usize, bool)>) -> Result<()>;
+    /// How much of the disk requests are spread over.
+    fn span(&self) -> u64 {
+        VOLUME_SIZE
+    }
 }
 
 impl Disk for Client {
@@ -158,7 +162,7 @@ pub fn run(
                 started[at / size] = now;
                 disk.start(
                     *mix.next().expect("it cycles"),
-                    random.u64(..VOLUME_SIZE / size as u64) * size as u64,
+                    random.u64(..disk.span() / size as u64) * size as u64,
                     at,
                     size,
                 )?;

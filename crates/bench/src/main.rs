@@ -7,7 +7,9 @@ mod engine;
 mod fio;
 mod host;
 mod load;
+mod migration;
 mod report;
+mod snapshot;
 mod vhost_user;
 
 use std::path::PathBuf;
@@ -59,6 +61,10 @@ enum Race {
     VhostUser(vhost_user::Options),
     /// How long a vhost-user client waits when the server is killed or refreshed
     Recovery(Place),
+    /// Our share of a live migration's downtime
+    Migration(Place),
+    /// `snapshot`, against cp, and what it costs a client
+    Snapshot(snapshot::Options),
     /// Unlocking, against cryptsetup
     Unlock,
     /// `export` and `import`, against dd
@@ -81,6 +87,8 @@ fn main() -> anyhow::Result<()> {
         Race::Devices(options) => devices::race(&settings, &options),
         Race::VhostUser(options) => vhost_user::race(&settings, &options),
         Race::Recovery(place) => vhost_user::recovery(&settings, &place.dir),
+        Race::Migration(place) => migration::downtime(&settings, &place.dir),
+        Race::Snapshot(options) => snapshot::race(&settings, &options),
         Race::Unlock => commands::unlock(&settings),
         Race::Transfer(place) => commands::transfer(&settings, &place.dir),
     };
