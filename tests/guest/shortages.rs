@@ -49,9 +49,9 @@ fn a_shortage_of_processes_is_waited_out() {
 #[ignore = "runs in the guest"]
 fn opening_without_enough_memory_fails_and_leaves_nothing() {
     let lab = lab();
-    lab.run(&format!("{GROUP}; format image 1M; echo 12M >$group/memory.max"));
+    lab.run(&format!("{GROUP}; format image 1M; echo 4M >$group/memory.max"));
     lab.refuses(
-        &format!("{GROUP}; limited timeout 100 ublk-crypt open image v -d key --queue-depth 2048"),
+        &format!("{GROUP}; limited timeout 100 ublk-crypt open image v -d key --queues 2 --queue-depth 4096"),
         3,
         "memory",
     );

@@ -8,8 +8,8 @@ use syn::visit::Visit;
 const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/crates/ublk-crypt/src");
 /// Each may import only those after it.
 const LAYERS: [&str; 15] = [
-    "cli", "failure", "boot", "docker", "volumes", "unlock", "transfer", "daemon", "frontend",
-    "queue", "volume", "luks", "secret", "sys", "error",
+    "cli", "boot", "docker", "volumes", "unlock", "transfer", "daemon", "frontend", "queue",
+    "volume", "luks", "secret", "sys", "error",
 ];
 
 type ModulePath = Vec<String>;

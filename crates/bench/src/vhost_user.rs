@@ -20,7 +20,6 @@ const MIXED: &[Io] = &[Io::Read, Io::Write];
 
 const OTHER_BUILD: &str = "the other build";
 const QUEUES: i32 = 4;
-const VOLUMES: usize = 2;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Clients {
@@ -69,6 +68,27 @@ static ROWS: [Row; 13] = {
 };
 
 impl Row {
+    /// Each build opens the volumes afresh, so that all use the same blocks of the same files.
+    fn measure_build(
+        &self,
+        lab: &Lab,
+        program: &Path,
+        pinned: &str,
+        duration: Duration,
+    ) -> Result<Option<Vec<f64>>> {
+        let for_each_volume = |command: &str| {
+            let script = format!("for name in image second; do {command} >/dev/null; done");
+            let status = lab.command(&script).env("PROGRAM", program).status()?;
+            status.success().then_some(()).context(script)
+        };
+        for_each_volume(&format!(
+            r#"{pinned} "$PROGRAM" open $name $name -d key --vhost-user $name.sock"#
+        ))?;
+        let sample =
+            self.measure(&["image.sock", "second.sock"].map(|it| lab.path(it)), duration)?;
+        for_each_volume(r#""$PROGRAM" close --force $name"#).map(|()| sample)
+    }
+
     /// `None` if the server has too few volumes.
     fn measure(&self, sockets: &[PathBuf], duration: Duration) -> Result<Option<Vec<f64>>> {
         let Self { workload, clients, .. } = *self;
@@ -82,7 +102,7 @@ impl Row {
         let fleet =
             |sockets: &[PathBuf]| sockets.iter().map(connect).collect::<Result<_>>().map(Fleet);
         match clients {
-            Clients::SeveralVolumes if sockets.len() < VOLUMES => return Ok(None),
+            Clients::SeveralVolumes if sockets.len() < 2 => return Ok(None),
             Clients::SeveralVolumes => load::measure(&mut fleet(sockets)?, workload, duration),
             Clients::SeveralQueues => load::measure(&mut fleet(&sockets[..1])?, workload, duration),
             Clients::NearlyIdle => {
@@ -170,22 +190,11 @@ pub fn race(settings: &Settings, options: &Options) -> Result<Report> {
     let lab = make_image(dir)?;
     let pinned = divide_cpus()?;
 
-    let mut servers = Vec::new();
     let other = options.beside.as_ref().map(std::fs::canonicalize).transpose()?;
-    let builds = [(OURS, testkit::program())].into_iter().chain(other.map(|it| (OTHER_BUILD, it)));
-    for (build, (name, program)) in builds.enumerate() {
-        std::os::unix::fs::symlink(program, lab.path(&format!("build{build}")))?;
-        let open = |volume| {
-            let name = format!("race{build}-{volume}");
-            let image = if build + volume == 0 { "image" } else { &name };
-            lab.try_run(&format!(
-                "[ -e {image} ] || {{ cp --reflink=never image {image}; sync {image}; }}
-                 {pinned} ./build{build} open {image} {name} -d key --vhost-user {name}.sock"
-            ))?;
-            Ok(lab.path(&format!("{name}.sock")))
-        };
-        servers.push((name.to_owned(), (0..VOLUMES).map(open).collect::<Result<Vec<_>>>()?));
-    }
+    let builds: Vec<_> =
+        [(OURS, testkit::program())].into_iter().chain(other.map(|it| (OTHER_BUILD, it))).collect();
+    lab.try_run("cp --reflink=never image second; sync second")?;
+    let mut servers = Vec::new();
     let mut peers = Vec::new();
     for aio in ["threads", "io_uring"].into_iter().chain((!host::is_tmpfs(dir)).then_some("native"))
     {
@@ -201,6 +210,10 @@ pub fn race(settings: &Settings, options: &Options) -> Result<Report> {
     for round in settings.rounds(5) {
         for row in ROWS.iter().filter(|row| settings.wants(row.workload.name)) {
             let Row { workload, target, .. } = *row;
+            for (name, program) in &builds {
+                let sample = row.measure_build(&lab, program, &pinned, duration)?;
+                sample.into_iter().for_each(|sample| report.record(workload.name, name, sample));
+            }
             for (name, sockets) in &servers {
                 host::check_interrupt()?;
                 if let Some(sample) = row.measure(sockets, duration).context(name.clone())? {

@@ -9,7 +9,6 @@ pub mod cli;
 pub mod daemon;
 pub mod docker;
 pub mod error;
-pub mod failure;
 pub mod frontend;
 pub mod luks;
 pub mod queue;

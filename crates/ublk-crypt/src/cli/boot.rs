@@ -5,12 +5,12 @@ use std::path::Path;
 
 use clap::{Args, FromArgMatches};
 
+use super::failure::{Context, Exit, Failure, Result};
 use super::open::{self, OpenArgs};
 use super::output::tell;
 use super::parse::cause;
 use crate::boot::{Agent, Entry, Table};
 use crate::daemon::Name;
-use crate::failure::{Context, Exit, Failure, Result};
 use crate::luks::Header;
 
 /// Without these the volume would be served in another shape. The others may need them.

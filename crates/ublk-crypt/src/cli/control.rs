@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::Subcommand;
 
+use super::failure::Result;
 use super::output::tell;
 use super::stats::{self, StatsArgs};
 use super::status::{self, volume_name};
@@ -11,7 +12,6 @@ use super::terminal;
 use super::tuning::TuningArgs;
 use super::unlock::UnlockArgs;
 use crate::daemon::{Name, commands, snapshot};
-use crate::failure::Result;
 
 #[derive(Subcommand)]
 pub enum ControlCommand {

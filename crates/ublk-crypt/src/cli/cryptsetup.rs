@@ -10,8 +10,8 @@ use std::process::Command;
 
 use nix::unistd::{AccessFlags, access};
 
+use super::failure::{Context, Exit, Result};
 use crate::daemon::THIS_PROGRAM;
-use crate::failure::{Context, Exit, Result};
 use crate::sys::file::FileId;
 
 /// None of them opens a volume.

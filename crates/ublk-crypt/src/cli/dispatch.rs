@@ -7,11 +7,11 @@ use std::process::ExitCode;
 use clap::CommandFactory;
 
 use super::args::{Command, Program};
+use super::failure::Result;
 use super::output::tell;
 use super::parse::{arguments, parse};
 use super::{boot, cryptsetup, inspect, open, transfer, ublksrv, volumes};
 use crate::daemon::{keeper, server};
-use crate::failure::Result;
 
 pub fn main() -> ExitCode {
     match crate::secret::protect_process().map_err(Into::into).and_then(|()| run(arguments())) {

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::output::{print_fields, print_json};
-use crate::failure::{Exit, Failure, Result};
+use super::failure::{Exit, Failure, Result};
+use super::output::{field_lines, print, print_json};
 use crate::luks::{Header, Keyslot, Source};
 use crate::volume::{Location, header, open_disk};
 
@@ -39,7 +39,7 @@ pub fn run(device: &Path, header: Option<&Path>, json: bool) -> Result<()> {
         "can_open": problem.is_none(),
         "reason": problem.map(|failure| failure.message),
     });
-    if json { print_json(&description) } else { print_fields(&description) }
+    if json { print_json(&description) } else { print(field_lines(&description)) }
 }
 
 fn usable_keyslot(header: &Header) -> Result<()> {

@@ -6,6 +6,7 @@ mod console;
 mod control;
 mod cryptsetup;
 mod dispatch;
+mod failure;
 mod inspect;
 mod open;
 mod output;

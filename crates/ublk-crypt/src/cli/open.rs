@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use nix::unistd::{Group, User};
 
+use super::failure::{Context, Result};
 use super::output::print;
 use super::tuning::{TuningArgs, block_size};
 use super::unlock::UnlockArgs;
 use crate::daemon::Name;
-use crate::daemon::open::{Frontend, Plan, open};
-use crate::failure::{Context, Result};
+use crate::daemon::open::{EndpointSpec, Plan, open};
 use crate::frontend::ublk;
 use crate::frontend::vhost_user::SocketSpec;
 use crate::luks::{Header, VolumeKey};
@@ -104,8 +104,8 @@ pub fn serve(
     let location = Location::new(&arguments.device, unlock.header.as_deref())?;
     let header_path = location.header_path().to_owned();
     let name = arguments.name.expect("only --test-passphrase goes without a name");
-    let frontend = match &arguments.vhost_user {
-        Some(socket) => Frontend::VhostUser(SocketSpec {
+    let endpoint = match &arguments.vhost_user {
+        Some(socket) => EndpointSpec::VhostUser(SocketSpec {
             path: ExactPath::absolute(socket)?,
             owner: arguments.socket_owner,
             group: arguments.socket_group,
@@ -115,7 +115,9 @@ pub fn serve(
                 0o600
             }),
         }),
-        None => Frontend::Ublk { id: None, max_request: None, recovery: !arguments.no_recovery },
+        None => {
+            EndpointSpec::Ublk { id: None, max_request: None, recovery: !arguments.no_recovery }
+        }
     };
     // Nobody should type a passphrase in vain.
     if arguments.vhost_user.is_none() && unlock.key_file.is_none() && std::io::stdin().is_terminal()
@@ -128,7 +130,7 @@ pub fn serve(
         policy: Policy { read_only: unlock.readonly, allow_discards: unlock.allow_discards },
         logical_block_size: arguments.logical_block_size,
         tuning: arguments.tuning.into(),
-        frontend,
+        endpoint,
         incoming: arguments.incoming,
         foreground: arguments.foreground,
     };

@@ -2,17 +2,18 @@
 
 use std::io::Write;
 
+use super::failure::Result;
 use crate::error::printable;
-use crate::failure::Result;
 
 /// One line on standard error.
 pub fn tell(message: &str) {
     let _ = writeln!(std::io::stderr(), "ublk-crypt: {}", printable(message));
 }
 
-/// Unlike `print!`, this does not panic when a pipe is closed.
+/// In one write, so that it is done before a reader such as `grep -q` can leave. Unlike `print!`,
+/// this does not panic when a pipe is closed.
 pub fn print(text: impl std::fmt::Display) -> Result<()> {
-    Ok(write!(std::io::stdout(), "{text}")?)
+    Ok(std::io::stdout().write_all(text.to_string().as_bytes())?)
 }
 
 pub fn print_json(value: &serde_json::Value) -> Result<()> {
@@ -24,15 +25,16 @@ pub fn print_json(value: &serde_json::Value) -> Result<()> {
     print(format_args!("{}\n", value.to_string().chars().map(escape).collect::<String>()))
 }
 
-/// Prints an object's fields one to a line, leaving out those with no value.
-pub fn print_fields(fields: &serde_json::Value) -> Result<()> {
+/// An object's fields one to a line, leaving out those with no value.
+pub fn field_lines(fields: &serde_json::Value) -> String {
+    let mut lines = String::new();
     for (label, value) in fields.as_object().into_iter().flatten() {
         let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
         for item in items.iter().filter(|item| !item.is_null() && *item != "") {
-            print(format_args!("{:20}{}\n", format!("{}:", label.replace('_', " ")), plain(item)))?;
+            lines += &format!("{:20}{}\n", format!("{}:", label.replace('_', " ")), plain(item));
         }
     }
-    Ok(())
+    lines
 }
 
 pub fn plain(value: &serde_json::Value) -> String {
@@ -54,9 +56,10 @@ pub fn print_rows(rows: &[Vec<String>]) -> Result<()> {
     let width =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
-    rows.iter().try_for_each(|row| {
+    let line = |row: &Vec<String>| {
         let cells: Vec<_> =
             row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-        print(format_args!("{}\n", cells.join("  ").trim_end()))
-    })
+        format!("{}\n", cells.join("  ").trim_end())
+    };
+    print(rows.iter().map(line).collect::<String>())
 }

@@ -7,8 +7,8 @@ use clap::{CommandFactory, Parser};
 
 use super::args::{Command, Program};
 use super::cryptsetup;
+use super::failure::{Exit, Result};
 use super::output::print;
-use crate::failure::{Exit, Result};
 
 /// Where the action stands. cryptsetup takes options before it too.
 fn find_action(arguments: &[OsString]) -> Option<usize> {

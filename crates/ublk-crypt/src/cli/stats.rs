@@ -7,10 +7,10 @@ use std::time::Duration;
 use clap::Args;
 use serde_json::{Value, json};
 
+use super::failure::Result;
 use super::output::{print, print_json, print_rows};
 use super::status::volume_name;
 use crate::daemon::{Name, State, registry};
-use crate::failure::Result;
 use crate::volume::{Kind, Totals};
 
 const QUANTILES: [(&str, f64); 3] = [("p50", 0.5), ("p99", 0.99), ("p99.9", 0.999)];

@@ -4,9 +4,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::{Value, json};
 
-use super::output::{plain, print, print_fields, print_json, print_rows, tell};
+use super::failure::Result;
+use super::output::{field_lines, plain, print, print_json, print_rows, tell};
 use crate::daemon::{Name, State, VolumeInfo, registry};
-use crate::failure::Result;
 use crate::queue::SECTOR;
 
 /// An open volume may be named by its link or its block device too.
@@ -37,7 +37,6 @@ pub fn show(name: &Name, json: bool) -> Result<()> {
         _ => State::Active,
     };
     let used = if volume.record.endpoint.is_in_use() { " and is in use" } else { "" };
-    print(format_args!("{} is {state}{used}.\n", plain(&fields["path"])))?;
     for field in ["size", "pending_size", "offset"] {
         fields[field] =
             json!(fields[field].as_u64().map(|bytes| format!("{} sectors", bytes / SECTOR)));
@@ -47,7 +46,7 @@ pub fn show(name: &Name, json: bool) -> Result<()> {
     let suspended = if volume.state() == State::Suspended { " (suspended)" } else { "" };
     fields["mode"] = json!(format!("{mode}{suspended}"));
     fields["read_only"].take();
-    print_fields(&fields)
+    print(format_args!("{} is {state}{used}.\n{}", plain(&fields["path"]), field_lines(&fields)))
 }
 
 pub fn list(json: bool) -> Result<()> {

@@ -9,8 +9,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
 
+use super::failure::{Exit, Result};
 use crate::error::printable;
-use crate::failure::{Exit, Result};
 use crate::secret::Secret;
 use crate::sys::first_ready;
 use crate::sys::process::catch_signals;

@@ -5,10 +5,10 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use super::console::Asking;
+use super::failure::{Exit, Result};
 use super::output::tell;
 use super::terminal;
 use super::unlock::UnlockArgs;
-use crate::failure::{Exit, Result};
 use crate::transfer::{Export, Import, PlainFile};
 use crate::volume::Location;
 

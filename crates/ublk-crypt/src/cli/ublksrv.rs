@@ -9,13 +9,13 @@ use std::path::PathBuf;
 use clap::{Args, value_parser};
 
 use super::console::Asking;
+use super::failure::{Exit, Result};
 use super::output::tell;
 use super::status;
 use super::tuning::block_size;
 use super::unlock::UnlockArgs;
-use crate::daemon::open::{Frontend, Plan, open};
+use crate::daemon::open::{EndpointSpec, Plan, open};
 use crate::daemon::{Name, Tuning, VolumeInfo, commands, registry};
-use crate::failure::{Exit, Result};
 use crate::sys::process::inherited_descriptor;
 use crate::volume::{Location, Policy, header};
 
@@ -85,7 +85,7 @@ impl AddArgs {
             },
             logical_block_size: self.logical_block_size,
             tuning: Tuning { queues: self.queues, depth: self.depth, ..Tuning::default() },
-            frontend: Frontend::Ublk {
+            endpoint: EndpointSpec::Ublk {
                 id: self.id(),
                 max_request: self.max_request,
                 recovery: self.recovery.as_deref() != Some("0"),

@@ -6,8 +6,8 @@ use std::time::Duration;
 use clap::Args;
 
 use super::console::{Asking, Console};
+use super::failure::Result;
 use crate::daemon::registry;
-use crate::failure::Result;
 use crate::luks::{Header, VolumeKey};
 use crate::unlock::{Extent, GivenKey, Policy, Tokens};
 

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use clap::{Args, Subcommand, value_parser};
 
+use super::failure::{Exit, Result};
 use super::output::tell;
 use crate::daemon::THIS_PROGRAM;
 use crate::docker::{self, Engine, Keys, Plugin, Policy};
-use crate::failure::{Exit, Result};
 use crate::volumes::{Catalog, Config, Cryptsetup, Label, Linux, Size};
 
 const RUNTIME_DIR: &str = "/run/ublk-crypt-plugin";

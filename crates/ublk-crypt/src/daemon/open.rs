@@ -16,7 +16,7 @@ use super::name::Name;
 use super::record::Record;
 use super::{abandoned, launch, registry};
 use crate::error::IoContext;
-pub use crate::frontend::EndpointSpec as Frontend;
+pub use crate::frontend::EndpointSpec;
 use crate::frontend::{Clients, Properties, Tuning};
 use crate::luks::{Header, VolumeKey};
 use crate::sys::file::FileId;
@@ -33,7 +33,7 @@ pub struct Plan {
     pub policy: Policy,
     pub logical_block_size: Option<u32>,
     pub tuning: Tuning,
-    pub frontend: Frontend,
+    pub endpoint: EndpointSpec,
     /// The destination of a live migration, which opens beside its source.
     pub incoming: bool,
     /// This process becomes the keeper.
@@ -46,7 +46,7 @@ pub fn open<E: From<Error>>(
     unlock: impl FnOnce(&Header) -> Result<VolumeKey, E>,
 ) -> Result<PathBuf, E> {
     plan.tuning.check().map_err(Error::from)?;
-    let must_outlive_container = plan.frontend.can_hang_host();
+    let must_outlive_container = plan.endpoint.can_hang_host();
     if must_outlive_container && has_own_pid_namespace() {
         return Err(Error::TiedToContainer("share the host's PID namespace (--pid=host)").into());
     }
@@ -86,7 +86,7 @@ impl Plan {
         plan.location.device = host.path_to(&self.location.device)?;
         plan.location.header =
             self.location.header.as_deref().map(|it| host.path_to(it)).transpose()?;
-        plan.frontend.map_folder(|folder| host.path_to(folder))?;
+        plan.endpoint.map_folder(|folder| host.path_to(folder))?;
         Ok(plan)
     }
 }
@@ -202,7 +202,7 @@ fn create(plan: &Plan, claimed: Claimed, key: &VolumeKey) -> Result<Handoff> {
     abandoned::clear_remains(&lock, &plan.name)?;
     let prepare = || {
         lock.reset_counters(*size)?;
-        Ok::<_, Error>((plan.tuning.engine()?, plan.frontend.create(properties, &plan.tuning)?))
+        Ok::<_, Error>((plan.tuning.engine()?, plan.endpoint.create(properties, &plan.tuning)?))
     };
     let (engine, (endpoint, mut clients)) = prepare().inspect_err(|_| lock.remove())?;
     let record = Record {
@@ -248,7 +248,7 @@ fn check_same_volume(plan: &Plan, record: &Record) -> Result<Header> {
         let device = record.location.device.display();
         return Err(cannot_reopen(plan, format!("it was another volume, on {device}")));
     }
-    if !plan.frontend.describes(&record.endpoint)
+    if !plan.endpoint.describes(&record.endpoint)
         || plan.policy.read_only && !record.properties.policy.read_only
     {
         return Err(cannot_reopen(plan, "it was opened with other options"));
@@ -289,7 +289,7 @@ fn reopen(plan: &Plan, unlocked: &[u8]) -> Result<Handoff> {
         return Err(cannot_reopen(plan, "its data has moved or shrunk"));
     }
     lift_file_size_limit(&claimed)?;
-    let (endpoint, clients) = plan.frontend.reopen(record.endpoint, record.properties)?;
+    let (endpoint, clients) = plan.endpoint.reopen(record.endpoint, record.properties)?;
     record.tuning = plan.tuning.clone().over(record.tuning);
     (record.endpoint, record.location) = (endpoint, plan.location.clone());
     (record.phase, record.deferred_close) = (Phase::Recovering, false);

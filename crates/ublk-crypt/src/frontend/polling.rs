@@ -65,7 +65,18 @@ impl Poller {
 
     /// Asked each time there is nothing to do. After a `false` the worker sleeps.
     #[inline]
-    pub fn should_spin(&mut self, transfers: Transfers, now: impl FnOnce() -> Instant) -> bool {
+    pub fn should_spin(&mut self, transfers: Transfers) -> bool {
+        self.decide(transfers, || {
+            // Such a wait is long enough to keep another volume's thread from this CPU.
+            if transfers.under_way > 0 {
+                std::thread::yield_now();
+            }
+            Instant::now()
+        })
+    }
+
+    #[inline]
+    fn decide(&mut self, transfers: Transfers, now: impl FnOnce() -> Instant) -> bool {
         if let Some(spin) = self.spin.take_if(|spin| spin.found_work) {
             let ended = transfers.ended.wrapping_sub(spin.ended_before);
             let paid = spin.length < self.allowance(spin.for_store, ended);
@@ -115,8 +126,7 @@ mod tests {
         let start = Instant::now();
         let wait = |turn: u32| {
             let transfers = Transfers { under_way, ended: turn * together };
-            let mut spins =
-                |at| poller.should_spin(transfers, || start + Duration::from_micros(at));
+            let mut spins = |at| poller.decide(transfers, || start + Duration::from_micros(at));
             let micros = (0..gap).take_while(|&at| spins(at)).count();
             poller.found_work();
             micros as u64

@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use io_uring::opcode::UringCmd16;
 use libublk_rs_sys::{self as ublk, ublksrv_io_cmd, ublksrv_io_desc};
@@ -80,7 +80,7 @@ impl Worker<'_, '_> {
         while !(stopping && self.queue.is_idle()) {
             if !self.queue.work() {
                 let may_spin = !self.config.poll.is_zero() && self.lone_requests.prevail();
-                match may_spin && poller.should_spin(self.queue.transfers(), Instant::now) {
+                match may_spin && poller.should_spin(self.queue.transfers()) {
                     true => self.queue.poll(),
                     false => self.queue.sleep(),
                 }

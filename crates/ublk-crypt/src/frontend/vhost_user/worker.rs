@@ -211,9 +211,7 @@ impl Worker<'_, '_> {
         while !self.woken {
             if self.step(true) {
                 poller.found_work();
-            } else if !self.rings.is_empty()
-                && poller.should_spin(self.queue.transfers(), Instant::now)
-            {
+            } else if !self.rings.is_empty() && poller.should_spin(self.queue.transfers()) {
                 self.spin();
             } else if !self.woken {
                 self.sleep();

@@ -2,11 +2,9 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
-
 use crate::error::{Categorized, Category, printable};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
     Invalid = 1,
     Denied = 2,
@@ -21,7 +19,7 @@ impl Exit {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{}", printable(message))]
 pub struct Failure {
     pub exit: Exit,
@@ -40,18 +38,6 @@ impl<E: Categorized> From<E> for Failure {
             Category::Busy => Exit::Busy,
         };
         exit.because(error)
-    }
-}
-
-impl Failure {
-    pub fn category(&self) -> Category {
-        match self.exit {
-            Exit::Invalid => Category::Invalid,
-            Exit::Denied => Category::Denied,
-            Exit::NoMemory => Category::NoMemory,
-            Exit::WrongDevice => Category::NotFound,
-            Exit::Busy => Category::Busy,
-        }
     }
 }
 
