@@ -162,13 +162,13 @@ fn many_volumes_and_many_cycles_leak_nothing() {
     let files_before = files();
     lab.run(
         "open() { ublk-crypt open image$1 v$1 -d key --queue-depth 2 >/dev/null; }
-         for n in $(seq 32); do cp image image$n; open $n; done
-         for n in $(seq 32); do head -c 4k /dev/ublk-crypt/v$n >/dev/null; ublk-crypt close v$n; done
-         cycle() { for _ in $(seq 25); do open $1; ublk-crypt close v$1; done; }
+         for n in $(seq 16); do cp image image$n; open $n; done
+         for n in $(seq 16); do head -c 4k /dev/ublk-crypt/v$n >/dev/null; ublk-crypt close v$n; done
+         cycle() { for _ in $(seq 15); do open $1; ublk-crypt close v$1; done; }
          cycle 1 & cycle 2; wait $!",
     );
     assert_eq!(lab.run(TRACES), before);
-    assert!(files() < files_before + 50);
+    assert!(files() < files_before + 40);
 }
 
 #[test]

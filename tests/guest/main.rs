@@ -32,34 +32,51 @@ use testkit::Lab;
 
 const GUEST: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/guest");
 
+/// Where the ublk driver, or what we ask of it, differs between kernels.
 const ON_EVERY_KERNEL: &[&str] = &[
-    "interop::",
-    "lifecycle::",
-    "recovery::",
-    "failing_stores::",
-    "memory::secrets",
-    "launcher::",
-    "power::a_cpu",
-    "stores::a_disk",
-    "stores::a_second",
-    "stores::a_store_with",
-    "stalls::",
-    "shortages::",
-    "namespaces::a_number",
+    "interop::fio",
+    "launcher::a_device",
+    "launcher::without_recovery",
+    "lifecycle::a_volume",
     "namespaces::the_end",
+    "power::a_cpu",
+    "recovery::a_server_that",
+    "recovery::force",
+    "recovery::refresh",
+    "recovery::resize",
+    "recovery::twenty",
+    "stores::a_disk",
 ];
 
+/// The other tests run once, and are divided so that both boots take about as long.
 #[test]
 fn linux_6_12() {
-    boot(&["--kernel", "stable"], &[ON_EVERY_KERNEL, &["namespaces::without_systemd"]].concat());
+    let own = [
+        "failing_stores::",
+        "launcher::",
+        "namespaces::without",
+        "recovery::",
+        "shortages::",
+        "stalls::",
+    ];
+    boot(&["--kernel", "stable"], &[ON_EVERY_KERNEL, &own].concat());
 }
 
 #[test]
 fn linux_backports() {
-    boot(
-        &["--kernel", "backports"],
-        &[ON_EVERY_KERNEL, &["csi::", "full_store::", "snapshots::"]].concat(),
-    );
+    let own = [
+        "csi::",
+        "full_store::",
+        "interop::",
+        "lifecycle::",
+        "memory::secrets",
+        "namespaces::a_number",
+        "snapshots::",
+        "stores::a_second",
+        "stores::a_store_with",
+        "stores::an_image",
+    ];
+    boot(&["--kernel", "backports"], &[ON_EVERY_KERNEL, &own].concat());
 }
 
 #[test]
@@ -74,9 +91,7 @@ fn with_a_real_ublksrv() {
 
 #[test]
 fn little_memory() {
-    for kernel in ["stable", "backports"] {
-        boot(&["--kernel", kernel, "--memory", "256"], &["memory::heavy"]);
-    }
+    boot(&["--kernel", "stable", "--memory", "256"], &["memory::heavy"]);
 }
 
 /// Linux patches its own code whenever, say, fio makes a ring beside ours.

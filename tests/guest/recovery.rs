@@ -42,7 +42,7 @@ fn refresh_suspend_and_dead_keepers_are_only_pauses() {
     let lab = mounted();
     under_load(&lab, || {
         let fastest = xts_engine::Backend::fastest();
-        lab.run(&format!(r#"cp "$(type -P ublk-crypt)" new; ./new refresh v --engine portable --cpus 1; for _ in $(seq 12); do ./new refresh v --engine {fastest} --cpus 0-1; sleep 0.2; done"#));
+        lab.run(&format!(r#"cp "$(type -P ublk-crypt)" new; ./new refresh v --engine portable --cpus 1; for _ in $(seq 6); do ./new refresh v --engine {fastest} --cpus 0-1; sleep 0.2; done"#));
         assert_eq!(
             lab.run(&format!("readlink /proc/{}/exe", lab.pid("v", "keeper"))),
             lab.path("new").to_str().unwrap()

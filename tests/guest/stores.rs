@@ -45,3 +45,23 @@ fn a_second_writer_through_dm_crypt_is_reported_until_it_has_gone() {
          fails warns; cryptsetup open image dm -d key; await warns; cryptsetup close dm; await fails warns",
     );
 }
+
+#[test]
+#[ignore = "runs in the guest"]
+fn an_image_on_smb_is_served_directly_and_claimed_despite_mandatory_locks() {
+    let lab = lab();
+    lab.write("data", noise(1, 1 << 20));
+    lab.run(
+        r#"ip link set lo up; modprobe -a ksmbd cifs; mkdir share; format share/image 1M
+        printf '[global]\nmap to guest = bad user\n[share]\npath=%s\nread only=no\nguest ok=yes\nforce user=root\n' $PWD/share >/etc/ksmbd/ksmbd.conf
+        ksmbd.adduser -a -p secret root; ksmbd.mountd >/dev/null 2>&1
+        await mount -it cifs //127.0.0.1/share mnt -o ip=127.0.0.1,user=root,pass=secret
+        dd if=data of=$(ublk-crypt open mnt/image v -d key) bs=64k oflag=direct conv=fsync"#,
+    );
+    assert_eq!(lab.status("v")["access"], "direct");
+    lab.refuses("ublk-crypt open mnt/image w -d key", 5, "in use");
+    lab.kill("v", "server");
+    lab.run("cmp data /dev/ublk-crypt/v; ublk-crypt close v; ublk-crypt open mnt/image v -d key --vhost-user socket");
+    assert_eq!(Client::new(&lab.path("socket")).read(0, 1 << 20), Some(lab.read("data")));
+    lab.run("ublk-crypt close v; umount mnt");
+}

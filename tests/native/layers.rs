@@ -7,7 +7,7 @@ use syn::visit::Visit;
 
 const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/crates/ublk-crypt/src");
 /// Each may import only those after it.
-const LAYERS: [&str; 15] = [
+const LAYERS: [&str; 14] = [
     "cli", "boot", "docker", "volumes", "unlock", "transfer", "daemon", "frontend", "queue",
     "volume", "luks", "secret", "sys", "error",
 ];
