@@ -55,3 +55,12 @@ build_for() {
 host_has_drivers() {
     as_root modprobe -qa ublk_drv dm_crypt 2>/dev/null && [ -e /dev/ublk-control ]
 }
+
+# retry_for SECONDS COMMAND...: runs it quietly until it succeeds, and aloud when time is up.
+retry_for() {
+    local end=$((SECONDS + $1))
+    until "${@:2}" >/dev/null 2>&1; do
+        [ $SECONDS -lt $end ] || { "${@:2}" && break; } || die "timed out: ${*:2}"
+        sleep 0.5
+    done
+}
