@@ -164,7 +164,9 @@ fn an_export_that_fails_leaves_the_earlier_one() {
     lab.run("format image 4M; mkdir out; echo earlier >out/file; chmod 644 out/file; ln -s out/file link");
     let export = "ublk-crypt export image link -d key";
     for fault in ["pwrite64:error=ENOSPC:when=3", "pwrite64:signal=INT:when=3", "fsync:error=EIO"] {
-        lab.run(&format!("fails strace -o /dev/null -e inject={fault} {export}"));
+        lab.run(&format!(
+            "fails env --default-signal strace -o /dev/null -e inject={fault} {export}"
+        ));
         assert_eq!(lab.run("ls -A out; cat out/file"), "file\nearlier", "{fault}");
     }
     assert_eq!(

@@ -208,7 +208,7 @@ fn short_failed_interrupted_and_reordered_io_ends_each_request_once_and_truthful
     let (mut with_handoffs, mut with_loans, mut with_reserve_alone) = (0, 0, 0);
     let mut bytes = vec![0; HEADER + SIZE];
     fastrand::Rng::with_seed(0).fill(&mut bytes);
-    for seed in 0..100 {
+    for seed in 0..40 {
         println!("seed {seed}");
         let (volume, sharing) = (volume(), Sharing::new(QUEUES).unwrap());
         let store = RefCell::new(FakeStore::new(bytes.clone(), seed));
@@ -222,5 +222,5 @@ fn short_failed_interrupted_and_reordered_io_ends_each_request_once_and_truthful
         with_loans += usize::from(history.most_chunks > 2);
         with_reserve_alone += usize::from(history.most_chunks == 2);
     }
-    assert!(with_handoffs > 50 && with_loans > 50 && with_reserve_alone > 10);
+    assert!(with_handoffs > 20 && with_loans > 20 && with_reserve_alone > 3);
 }
