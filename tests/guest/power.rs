@@ -17,8 +17,9 @@ fn the_machine_sleeps_and_wakes_with_requests_in_flight_on_every_cpu() {
         trap 'modprobe 9pnet_virtio; mount -t 9p -o trans=virtio exchange /run/exchange' EXIT
         echo >key; modprobe brd rd_nr=1 rd_size=16384
         cryptsetup luksFormat -q --pbkdf pbkdf2 --pbkdf-force-iterations 1000 -d key --offset 4096 /dev/ram0
-        fio --name=load --filename=$(ublk-crypt open /dev/ram0 v -d key) --direct=1 --ioengine=io_uring --iodepth=32 \
-            --rw=randwrite --numjobs=2 --cpus_allowed=0,1 --cpus_allowed_policy=split --time_based --runtime=600 >fio.log &
+        disk=$(ublk-crypt open /dev/ram0 v -d key)
+        fio --name=load --filename=$disk --direct=1 --ioengine=io_uring --iodepth=32 \
+            --rw=randwrite --numjobs=2 --cpus_allowed=0,1 --cpus_allowed_policy=split --time_based --runtime=600 >fio.log 2>&1 &
         writes() {{ awk '{{ print $5 }}' /sys/block/ublkb0/stat; }}
         progress() {{ local goal=$(($(writes) + 500)); until [ $(writes) -gt $goal ]; do sleep 0.2; done; }}
         rehearse processors; for _ in 1 2; do progress; echo mem >/sys/power/state; done; progress
