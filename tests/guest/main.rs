@@ -91,7 +91,7 @@ fn with_a_real_ublksrv() {
 
 #[test]
 fn little_memory() {
-    boot(&["--kernel", "stable", "--memory", "256"], &["memory::heavy"]);
+    boot(&["--kernel", "stable", "--memory", "256", "--timeout", "600"], &["memory::heavy"]);
 }
 
 /// Linux patches its own code whenever, say, fio makes a ring beside ours.

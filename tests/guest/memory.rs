@@ -80,8 +80,7 @@ fn heavy_buffered_writing_does_not_deadlock() {
     lab.run("await sh -c '[ $(stat -c %s mnt/a) -gt 70000000 ]'");
     lab.kill("v", "server");
     lab.await_state("v", "active");
-    // Emulated, the pause can be so long that Linux ends a writer, as it would for any stalled disk.
-    writing.wait().unwrap();
+    assert!(writing.wait().unwrap().success());
     lab.run(writers);
     lab.run("umount mnt; e2fsck -fn disk; ublk-crypt close v");
 }

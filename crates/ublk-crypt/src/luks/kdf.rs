@@ -8,6 +8,7 @@ use argon2::{Algorithm, Argon2, Block, Params, Version};
 use super::error::Error;
 use super::hash::Hash;
 use crate::secret::{Secret, THREAD_STACK, on_locked_stack};
+use crate::sys::meminfo::Meminfo;
 
 const MAX_ITERATIONS: u32 = 1 << 29;
 const MAX_MEMORY_KIB: u32 = 16 << 20;
@@ -125,9 +126,7 @@ fn available_memory() -> u64 {
         let text = fs::read_to_string(path).ok()?;
         text.lines().find_map(|line| Some(line.strip_prefix(prefix)?.trim().to_owned()))
     };
-    let free = field("/proc/meminfo".as_ref(), "MemAvailable:")
-        .and_then(|value| value.strip_suffix(" kB")?.parse::<u64>().ok())
-        .map_or(u64::MAX, |kib| kib << 10);
+    let free = Meminfo::open().ok().and_then(|it| it.available()).unwrap_or(u64::MAX);
     let group = field("/proc/self/cgroup".as_ref(), "0::/").unwrap_or_default();
     Path::new(&group)
         .ancestors()

@@ -26,6 +26,7 @@ pub struct FakeStore {
     pub failures: Vec<usize>,
     pub flush_failed: bool,
     pub refuses_loans: bool,
+    pub spare_memory: Option<u64>,
 }
 
 impl FakeStore {
@@ -37,6 +38,7 @@ impl FakeStore {
             dirty: Vec::new(),
             failure_odds: [u32::MAX, 100][random.usize(..2)],
             refuses_loans: random.u8(..4) == 0,
+            spare_memory: [None, None, Some(1 << 30), Some(8 << 20)][random.usize(..4)],
             random,
             failures: Vec::new(),
             flush_failed: false,
@@ -150,6 +152,10 @@ impl Ring for FakeRing<'_> {
         let uses_it = |(_, operation): &(_, _)| matches!(operation, Some(Operation::Transfer(transfer)) if transfer.chunk == chunk);
         assert!(!self.started.iter().any(uses_it), "a chunk was freed under a transfer");
         self.registered.remove(&chunk);
+    }
+
+    fn spare_memory(&self) -> Option<u64> {
+        self.store.borrow().spare_memory
     }
 
     fn poll(&mut self) {

@@ -9,17 +9,23 @@ use super::buffers::Size;
 use super::ring::{Operation, Ring};
 use super::state::{LOAN, LOAN_REVIEW, Queue};
 
+/// The store's filesystem needs memory to write. If loans took the last that is not dirty, nothing
+/// could be written and nothing freed, for ever.
+const LEAST_SPARE_MEMORY: u64 = 64 << 20;
+
 static REVIEW_INTERVAL: Timespec = Timespec::new().nsec(500_000_000);
 
 impl<R: Ring> Queue<'_, R> {
     #[cold]
     pub(super) fn borrow(&mut self, size: Size) {
-        if let Some(chunk) = self.buffers.request_loan(size) {
-            let populate = Operation::Populate(self.buffers.memory(chunk));
-            self.loans_on_the_way += 1;
-            // SAFETY: dropping the queue waits for it.
-            unsafe { self.ring.start(LOAN | u64::from(chunk), populate) };
+        let Some(chunk) = self.buffers.request_loan(size) else { return };
+        self.loans_on_the_way += 1;
+        if self.ring.spare_memory().is_some_and(|spare| spare < LEAST_SPARE_MEMORY) {
+            return self.loan_arrived(chunk, false);
         }
+        let populate = Operation::Populate(self.buffers.memory(chunk));
+        // SAFETY: dropping the queue waits for it.
+        unsafe { self.ring.start(LOAN | u64::from(chunk), populate) };
     }
 
     #[cold]

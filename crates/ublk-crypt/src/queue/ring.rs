@@ -67,6 +67,9 @@ pub trait Ring {
 
     fn unregister(&mut self, chunk: u8);
 
+    /// The bytes that the machine could give us while no disk writes anything, if that matters.
+    fn spare_memory(&self) -> Option<u64>;
+
     /// Submits what is queued and collects what has completed, with no system call if neither.
     fn poll(&mut self);
 

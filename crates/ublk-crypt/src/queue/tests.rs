@@ -218,9 +218,11 @@ fn short_failed_interrupted_and_reordered_io_ends_each_request_once_and_truthful
         assert!(store.borrow().bytes[..HEADER] == bytes[..HEADER]);
         // An idle queue has returned its loans, and has no timer left.
         assert!(history.queues.iter().all(|queue| queue.ring.registered.len() == 2));
+        let memory_is_short = store.borrow().spare_memory.is_some_and(|spare| spare < 16 << 20);
+        assert!(history.most_chunks == 2 || !memory_is_short);
         with_handoffs += usize::from(history.handed_off > 0);
         with_loans += usize::from(history.most_chunks > 2);
         with_reserve_alone += usize::from(history.most_chunks == 2);
     }
-    assert!(with_handoffs > 20 && with_loans > 20 && with_reserve_alone > 3);
+    assert!(with_handoffs > 20 && with_loans > 15 && with_reserve_alone > 3);
 }

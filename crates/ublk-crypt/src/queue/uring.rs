@@ -11,6 +11,7 @@ use io_uring::{IoUring, cqueue, opcode, types};
 use super::error::Error;
 use super::ring::{Completion, Operation, Ring, Transfer};
 use super::scatter::Span;
+use crate::sys::meminfo::Meminfo;
 
 /// The ring's registered files.
 const STORE_FILE: types::Fixed = types::Fixed(0);
@@ -41,6 +42,7 @@ pub struct Uring {
     ring: ManuallyDrop<IoUring>,
     enter_flags: u32,
     registers_buffers: bool,
+    meminfo: Option<Meminfo>,
     pub(super) closes_with_process: bool,
 }
 
@@ -72,6 +74,8 @@ impl Uring {
             ring: ManuallyDrop::new(ring),
             enter_flags: ENTER_GETEVENTS | no_iowait,
             registers_buffers: chunks.is_some(),
+            // A unit's ProcSubset= hides it.
+            meminfo: chunks.and_then(|_| Meminfo::open().ok()),
             closes_with_process: false,
         })
     }
@@ -193,6 +197,10 @@ impl Ring for Uring {
     fn unregister(&mut self, chunk: u8) {
         // SAFETY: there is no memory. If this fails, the next registration replaces the old one.
         let _ = unsafe { self.register(chunk, Span { start: std::ptr::null_mut(), len: 0 }) };
+    }
+
+    fn spare_memory(&self) -> Option<u64> {
+        self.meminfo.as_ref()?.available_without_writeback()
     }
 
     #[inline(always)]

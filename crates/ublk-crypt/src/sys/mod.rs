@@ -3,6 +3,7 @@
 pub mod cpus;
 mod descriptor;
 pub mod file;
+pub mod meminfo;
 pub mod mounts;
 pub mod output;
 mod path;
