@@ -15,6 +15,7 @@ mod store;
 mod topology;
 mod unlocked;
 mod write_log;
+mod write_log_reader;
 
 pub use claimed::{Claimed, Location};
 pub use copy::StoreCopy;
@@ -28,4 +29,5 @@ pub use shared::{MAX_THREADS, Shared, State};
 pub use store::{Access, Store, locate, open_disk};
 pub use topology::{IoHints, Topology};
 pub use unlocked::{Policy, Volume};
-pub use write_log::{Change, WriteLog, WriteLogReader};
+pub use write_log::{Change, WriteLog};
+pub use write_log_reader::WriteLogReader;

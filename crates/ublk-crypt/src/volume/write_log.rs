@@ -5,26 +5,23 @@
 //! Clients pay no extra read, and a copy that falls behind slows them down but cannot stop them.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, IoSlice, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::io::{self, ErrorKind, IoSlice, Write};
+use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::shared::State;
-use crate::sys::file::LARGEST_PIPE;
 use crate::sys::{Fd, hangs_up_within};
 
-const LONGEST_ENTRY: usize = 256 << 10;
 /// A snapshot that keeps a client waiting this long is given up.
 const LONGEST_WAIT_MS: u16 = 2000;
 /// An entry starts with its position, its length and whether it is a discard, in this many bytes.
-const HEADER: usize = 16;
-const DISCARD: u64 = 1 << 63;
+pub(super) const HEADER: usize = 16;
+pub(super) const DISCARD: u64 = 1 << 63;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change<'a> {
@@ -83,10 +80,7 @@ impl WriteLog {
         let Some(pipe) = &*current else { return };
         let sent = match change {
             Change::Discarded(len) => send(pipe, position, len | DISCARD, &[]),
-            Change::Written(data) => (position..)
-                .step_by(LONGEST_ENTRY)
-                .zip(data.chunks(LONGEST_ENTRY))
-                .try_for_each(|(position, part)| send(pipe, position, part.len() as u64, part)),
+            Change::Written(data) => send(pipe, position, data.len() as u64, data),
         };
         if sent.is_err() {
             // Closing it tells the snapshot that it has missed a write.
@@ -112,58 +106,4 @@ fn send(mut pipe: &File, position: u64, len: u64, data: &[u8]) -> io::Result<()>
         }
     }
     Ok(())
-}
-
-/// The snapshot's end.
-pub struct WriteLogReader {
-    pipe: File,
-    buffer: Vec<u8>,
-    /// The start of an entry whose rest has not arrived.
-    filled: usize,
-}
-
-impl WriteLogReader {
-    /// Also returns the server's end.
-    pub fn new() -> io::Result<(Self, OwnedFd)> {
-        let (pipe, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
-        // A smaller one only makes clients wait more often.
-        let _ = fcntl(&pipe, FcntlArg::F_SETPIPE_SZ(LARGEST_PIPE as i32));
-        let buffer = vec![0; LARGEST_PIPE + HEADER + LONGEST_ENTRY];
-        Ok((Self { pipe: pipe.into(), buffer, filled: 0 }, writer))
-    }
-
-    /// Passes on every entry that is in the log. Returns false if the server has closed it.
-    pub fn replay(
-        &mut self,
-        mut apply: impl FnMut(u64, Change<'_>) -> io::Result<()>,
-    ) -> io::Result<bool> {
-        if hangs_up_within(self.pipe.as_fd(), Duration::ZERO) {
-            return Ok(false);
-        }
-        // There is room for all that the pipe holds.
-        self.filled += match self.pipe.read(&mut self.buffer[self.filled..]) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => 0,
-            count => count?,
-        };
-        let mut rest = &self.buffer[..self.filled];
-        while let Some((header, after)) = rest.split_first_chunk::<HEADER>() {
-            let [position, len] =
-                [0, 1].map(|field| u64::from_le_bytes(header.as_chunks().0[field]));
-            let is_discard = len & DISCARD != 0;
-            let Some((data, after)) =
-                after.split_at_checked(if is_discard { 0 } else { len as usize })
-            else {
-                break;
-            };
-            apply(
-                position,
-                if is_discard { Change::Discarded(len & !DISCARD) } else { Change::Written(data) },
-            )?;
-            rest = after;
-        }
-        let consumed = self.filled - rest.len();
-        self.buffer.copy_within(consumed..self.filled, 0);
-        self.filled -= consumed;
-        Ok(true)
-    }
 }
