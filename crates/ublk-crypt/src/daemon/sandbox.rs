@@ -77,7 +77,7 @@ pub(super) fn offer_to_oom_killer() {
 /// For a keeper, whose servers inherit all of this.
 pub(super) fn prepare_keeper(serves_kernel: bool) -> Result<()> {
     std::env::set_current_dir("/")?;
-    prepare_server(serves_kernel)?;
+    prepare_memory(serves_kernel)?;
     if serves_kernel {
         avoid_reclaim()?;
         // Lets a server without capabilities use the lowest real-time priority, and no other.
@@ -87,7 +87,7 @@ pub(super) fn prepare_keeper(serves_kernel: bool) -> Result<()> {
 }
 
 /// Before any thread starts.
-pub(super) fn prepare_server(serves_kernel: bool) -> Result<()> {
+pub(super) fn prepare_memory(serves_kernel: bool) -> Result<()> {
     share_one_heap();
     if serves_kernel { stay_resident() } else { Ok(()) }
 }

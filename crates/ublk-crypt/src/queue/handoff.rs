@@ -22,11 +22,6 @@ const SHORT_BATCH: usize = 16;
 const MOST_SHORT_SURPLUS: u8 = 8;
 
 impl<'a, R: Ring> Queue<'a, R> {
-    #[inline(always)]
-    pub(super) fn as_peer(&self) -> &'a Peer {
-        &self.sharing.0[self.config.index]
-    }
-
     /// Nearest first, so that queues do not all turn to the same one.
     fn others(&self) -> impl Iterator<Item = &'a Peer> + use<'a, R> {
         let (peers, own) = (&self.sharing.0, self.config.index);
@@ -111,11 +106,8 @@ impl<'a, R: Ring> Queue<'a, R> {
 
     fn adopt(&mut self, job: Job) {
         let tag = self.spare_tags.pop().expect("the inbox counts what it accepts");
-        let len = job.request.len;
+        let (len, is_long) = (job.request.len, job.is_long());
         self.jobs[usize::from(tag)] = job;
-        match len {
-            LONG.. => self.backlog.unstarted.push_back(tag),
-            _ => self.start_short(tag, len),
-        }
+        if is_long { self.backlog.unstarted.push_back(tag) } else { self.start_short(tag, len) }
     }
 }

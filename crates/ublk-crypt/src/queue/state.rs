@@ -11,7 +11,7 @@ use super::job::Job;
 use super::plaintext::Position;
 use super::request::{DataOffset, Outcome, Tag};
 use super::ring::Ring;
-use super::sharing::Sharing;
+use super::sharing::{Peer, Sharing};
 use super::timing::Sampler;
 use super::uring::Uring;
 use crate::volume::{Access, Counters, Volume};
@@ -84,11 +84,16 @@ pub(super) struct Flushes {
     pub waiting: Vec<Tag>,
 }
 
-impl<R: Ring> Queue<'_, R> {
+impl<'a, R: Ring> Queue<'a, R> {
+    #[inline(always)]
+    pub(super) fn as_peer(&self) -> &'a Peer {
+        &self.sharing.0[self.config.index]
+    }
+
     /// The store is done with a request that was started here.
     #[inline(always)]
     pub(super) fn finish(&mut self, tag: Tag, outcome: Outcome) {
-        let (job, own) = (&mut self.jobs[usize::from(tag)], &self.sharing.0[self.config.index]);
+        let (own, job) = (self.as_peer(), &mut self.jobs[usize::from(tag)]);
         if job.is_long() {
             own.load.fetch_sub(job.request.len, Relaxed);
         }

@@ -65,7 +65,7 @@ fn serve(channel: &Channel, stop: &SignalFd) -> Result<()> {
         sandbox::offer_to_oom_killer();
     }
     let record = &setup.record;
-    sandbox::prepare_server(record.endpoint.serves_kernel())?;
+    sandbox::prepare_memory(record.endpoint.serves_kernel())?;
     let key = VolumeKey::received(channel.receive_key()?, &record.fingerprint, setup.key_checksum)?;
     let (store, shared) = (setup.store.clone(), setup.directory.shared()?);
     let (policy, engine) = (record.properties.policy, record.tuning.engine()?);
