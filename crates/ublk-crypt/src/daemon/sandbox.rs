@@ -42,6 +42,7 @@ const SYSTEM_CALLS: &[libc::c_long] = &[
     libc::SYS_poll,
     libc::SYS_futex,
     libc::SYS_sched_yield,
+    libc::SYS_getrusage,
     libc::SYS_clock_gettime,
     libc::SYS_clock_nanosleep,
     libc::SYS_brk,

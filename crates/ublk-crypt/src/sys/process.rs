@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use nix::errno::Errno;
+use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
@@ -98,6 +99,10 @@ pub fn set_realtime(realtime: bool) -> nix::Result<()> {
         libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority: realtime.into() })
     })
     .map(drop)
+}
+
+pub fn sleeps_of_this_thread() -> u64 {
+    getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |usage| usage.voluntary_context_switches() as u64)
 }
 
 /// Takes ownership of a descriptor that the parent left open and named in an argument.

@@ -17,7 +17,7 @@ use crate::frontend::polling::Poller;
 use crate::queue::{
     Event, FRONTEND_FILE, LONG, Op, Outcome, Plaintext, Queue, Request, SECTOR, Tag,
 };
-use crate::sys::process::set_realtime;
+use crate::sys::process::{set_realtime, sleeps_of_this_thread};
 
 /// Every other token is a tag.
 const STOP: u32 = u32::MAX;
@@ -150,7 +150,7 @@ impl Worker<'_, '_> {
         unsafe { self.queue.submit(tag, request, Plaintext::File(self.device, position)) };
         // A long request counts only if this thread is the one to cipher it.
         let counts = request.len < LONG || self.queue.is_busy();
-        if counts && self.lone_requests.count(alone && request.len < LONG) {
+        if counts && self.lone_requests.count(alone && request.len < LONG, sleeps_of_this_thread) {
             self.update_priority();
         }
     }
