@@ -96,11 +96,14 @@ pub fn race(settings: &Settings, options: &Options) -> Result<Report> {
             if !settings.wants(&case) {
                 continue;
             }
-            for round in settings.rounds(4) {
-                for (side, script) in in_turn([(DURING, SNAPSHOT), (ALONE, "sleep 3")], round) {
-                    lab.try_run(RESET)?;
-                    report.record(&case, side, write_during(&lab, &mut disk, depth, script)?);
-                }
+            for _ in settings.rounds(4) {
+                lab.try_run(RESET)?;
+                let during = write_during(&lab, &mut disk, depth, SNAPSHOT)?;
+                // For as long, since a disk has stalls of its own, and may be fast only in bursts.
+                let pause = format!("sleep {}", during[2]);
+                report.record(&case, DURING, during);
+                lab.try_run(RESET)?;
+                report.record(&case, ALONE, write_during(&lab, &mut disk, depth, &pause)?);
             }
             report.compare(&case, DURING, ALONE, Some(0.5));
         }

@@ -29,7 +29,7 @@ use crate::sys::{Fd, retry_for};
 use crate::volume::{Kind, Shared, StoreCopy, WriteLogReader, header, open_disk};
 
 /// Busy clients get this many times the copy's own time.
-const CLIENTS_SHARE: u32 = 2;
+const CLIENTS_SHARE: u32 = 3;
 /// A step that takes much longer is waiting for the destination, and not in the clients' way.
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 /// The fastest clients take several times as long to fill the log.
