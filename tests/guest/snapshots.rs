@@ -52,11 +52,12 @@ fn a_full_or_frozen_destination_fails_only_the_snapshot() {
     );
     lab.refuses("ublk-crypt snapshot v mnt/copy", 1, "No space");
     lab.run(r#"[ -z "$(ls -A mnt)" ]; umount mnt; truncate -s 64M outer; mkfs.ext4 -q outer; mount outer mnt"#);
-    // The signal holds the copy halfway until its destination is frozen.
+    // The signal holds the copy halfway until its destination is frozen. Then the log overflows.
     lab.refuses(
         "strace -D -o trace -e inject=sync_file_range:signal=STOP:when=1 ublk-crypt snapshot v mnt/copy &
          await grep 'stopped by' trace; fsfreeze -f mnt; trap 'fsfreeze -u mnt 2>/dev/null || true' EXIT; kill -CONT $!
-         timeout 60 dd if=/dev/zero of=disk bs=1M count=4 oflag=direct status=none; fsfreeze -u mnt; wait $!",
+         for _ in {1..10}; do timeout 60 dd if=/dev/zero of=disk bs=1M count=4 oflag=direct status=none; done
+         fsfreeze -u mnt; wait $!",
         1,
         "kept its clients waiting",
     );
