@@ -224,5 +224,5 @@ fn short_failed_interrupted_and_reordered_io_ends_each_request_once_and_truthful
         with_loans += usize::from(history.most_chunks > 2);
         with_reserve_alone += usize::from(history.most_chunks == 2);
     }
-    assert!(with_handoffs > 20 && with_loans > 15 && with_reserve_alone > 3);
+    assert!(with_handoffs > 20 && with_loans > 20 && with_reserve_alone > 3);
 }

@@ -26,8 +26,9 @@ struct Unread {
 }
 
 impl Unread {
-    fn spool(&mut self, most: usize) -> io::Result<()> {
-        read_available(&self.pipe, most.min(LARGEST_SPOOL - self.spool.len()), &mut self.spool)
+    fn spool_a_step(&mut self) -> io::Result<()> {
+        let room = LARGEST_SPOOL - self.spool.len();
+        read_available(&self.pipe, SPOOL_STEP.min(room), &mut self.spool)
     }
 }
 
@@ -52,7 +53,7 @@ impl WriteLogReader {
         let _ = fcntl(&pipe, FcntlArg::F_SETPIPE_SZ(LARGEST_PIPE as i32));
         let unread = Arc::new(Mutex::new(Unread { spool: Vec::new(), pipe: pipe.into() }));
         let shared = Arc::downgrade(&unread);
-        let spool = move || shared.upgrade()?.lock().ok()?.spool(SPOOL_STEP).ok();
+        let spool = move || shared.upgrade()?.lock().ok()?.spool_a_step().ok();
         thread::Builder::new().spawn(move || {
             while spool().is_some() {
                 thread::sleep(SPOOL_INTERVAL);
