@@ -1,6 +1,13 @@
 //! `snapshot`.
 
-use testkit::{Io, Lab, Model, assert_snapshots_are_instants, eventually, noise};
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::sync::atomic::Ordering::SeqCst;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use testkit::{DATA_OFFSET, Io, Lab, Model, assert_snapshots_are_instants, eventually, noise};
+use ublk_crypt::volume::Shared;
 
 use crate::{connect, serve};
 
@@ -104,4 +111,51 @@ fn whatever_befalls_a_snapshot_leaves_no_file_and_spares_the_client() {
     lab.write("discarded", "");
     assert!(command.wait().unwrap().success());
     lab.run("cmp image out/copy");
+}
+
+/// How far the copy has got in the store, from the state that it shares with the server.
+fn cursor(lab: &Lab) -> u64 {
+    let counters = File::options().read(true).write(true).open(lab.path("run/v/counters"));
+    Shared::map(&counters.unwrap()).unwrap().copied_up_to.load(SeqCst)
+}
+
+#[test]
+fn changes_across_the_cursor_never_hide_later_writes() {
+    const SIZE: u64 = 6 << 20;
+    for lab in [Lab::on_disk(), Lab::in_memory()] {
+        serve(&lab, "6M", "--allow-discards");
+        let mut client = connect(&lab);
+        assert!(client.write(0, &noise(0, SIZE as usize)));
+        for discards in [false, true] {
+            // The command stops before and after each move of its cursor.
+            let script = "rm -f copy; exec strace -D -o trace -e trace=lseek \
+                -e inject=lseek:signal=STOP:when=1+ ublk-crypt snapshot v copy";
+            lab.write("trace", "");
+            let mut command = lab.command(script).spawn().unwrap();
+            let mut aimed_at = BTreeSet::new();
+            for stop in 1.. {
+                let stops =
+                    || String::from_utf8(lab.read("trace")).unwrap().matches("stopped by").count();
+                let ended = eventually("the command stops or ends", || {
+                    command.try_wait().unwrap().map(Some).or((stops() == stop).then_some(None))
+                });
+                if let Some(status) = ended {
+                    assert!(status.success());
+                    break;
+                }
+                let cursor = cursor(&lab).saturating_sub(DATA_OFFSET as u64);
+                if (1..SIZE).contains(&cursor) {
+                    assert!(match discards {
+                        true => client.request(Io::Discard, cursor - 4096, 8192),
+                        false => client.write(cursor - 4096, &noise(stop as u64, 8192)),
+                    });
+                    assert!(client.write(cursor, &noise(1000 + stop as u64, 4096)));
+                    aimed_at.insert(cursor);
+                }
+                kill(Pid::from_raw(command.id() as i32), Signal::SIGCONT).unwrap();
+            }
+            assert!(aimed_at.len() >= 5, "{aimed_at:?}");
+            lab.run("cmp image copy");
+        }
+    }
 }

@@ -73,14 +73,20 @@ impl WriteLog {
     fn append(&self, state: &State, position: u64, change: Change<'_>) {
         // Either we see that the copy has got here, or its read sees this write.
         fence(SeqCst);
-        if position >= state.copied_up_to.load(Relaxed) {
+        // The rest is the copy's to read. Later writes to it are not logged, so replaying it would
+        // put old data over theirs.
+        let behind_cursor = state.copied_up_to.load(Relaxed).saturating_sub(position);
+        if behind_cursor == 0 {
             return;
         }
         let mut current = self.pipe();
         let Some(pipe) = &*current else { return };
         let sent = match change {
-            Change::Discarded(len) => send(pipe, position, len | DISCARD, &[]),
-            Change::Written(data) => send(pipe, position, data.len() as u64, data),
+            Change::Discarded(len) => send(pipe, position, len.min(behind_cursor) | DISCARD, &[]),
+            Change::Written(data) => {
+                let len = behind_cursor.min(data.len() as u64);
+                send(pipe, position, len, &data[..len as usize])
+            }
         };
         if sent.is_err() {
             // Closing it tells the snapshot that it has missed a write.
