@@ -62,6 +62,15 @@ fn inside_engines() {
                 "await sh -c '[ $(docker exec always wc -l /v/boots | cut -c1) = 3 ]'; docker rm -f always",
             );
             admin(&lab, &format!("{LOCKED}; {SHARED}; cp {VOLUMES}/db/volume.luks $shared"));
+            // As if the volumes' filesystem had not mounted.
+            admin(
+                &lab,
+                &format!(
+                    "mount -t tmpfs empty {VOLUMES}; systemctl restart ublk-crypt-plugin docker"
+                ),
+            );
+            assert_refused(&lab, &format!("{RUN} -v db:/v tiny touch /v/plain"), "is missing");
+            admin(&lab, "test ! -e /var/lib/docker/volumes/db");
         }
     }
 }

@@ -10,7 +10,7 @@ use testkit::Lab;
 use crate::lab;
 use crate::virtual_machine::SHARED;
 
-const FOLDERS: &str = "--data-dir volumes --key-dir keys --kdf-memory 1";
+const FOLDERS: &str = "--data-dir volumes --names-dir names --key-dir keys --kdf-memory 1";
 const OPENS: &str =
     "opens() { cryptsetup open --test-passphrase volumes/v/volume.luks -d keys/$1; }";
 

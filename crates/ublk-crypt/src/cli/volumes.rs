@@ -20,6 +20,9 @@ struct Folders {
     /// Where volumes are kept
     #[arg(long, global = true, value_name = "DIR", default_value = "/var/lib/ublk-crypt/volumes")]
     data_dir: PathBuf,
+    /// Where the volumes' names are kept too, in case the data folder's filesystem does not mount
+    #[arg(long, global = true, value_name = "DIR", default_value = "/var/lib/ublk-crypt-names")]
+    names_dir: PathBuf,
     /// Where key files and sockets are kept
     #[arg(long, global = true, value_name = "DIR", default_value = "/etc/ublk-crypt/keys")]
     key_dir: PathBuf,
@@ -46,7 +49,8 @@ impl Folders {
             folder: std::path::absolute(self.key_dir)?,
             credentials: credentials.unwrap_or(UNIT_CREDENTIALS.into()).into(),
         };
-        Ok(Plugin::new(catalog, keys, Path::new(RUNTIME_DIR).join("users"), policy)?)
+        let users_dir = Path::new(RUNTIME_DIR).join("users");
+        Ok(Plugin::new(catalog, keys, users_dir, self.names_dir, policy)?)
     }
 }
 

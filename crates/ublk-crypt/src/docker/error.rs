@@ -44,6 +44,12 @@ pub enum Error {
         "{name} belongs to {owner}; remove it there, or run `ublk-crypt volume assign {name} {caller}`"
     )]
     NotOwner { name: Label, owner: Engine, caller: Engine },
+    #[error(
+        "the volume {name} is missing from {}; mount the filesystem that holds it, or remove the \
+         volume if it is gone for good",
+        .folder.display()
+    )]
+    Missing { name: Label, folder: PathBuf },
     #[error("the engine stopped waiting for {0}, so it was not mounted")]
     Abandoned(Label),
     #[error(transparent)]

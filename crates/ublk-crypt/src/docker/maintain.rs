@@ -41,11 +41,13 @@ impl Plugin {
         let first = self.catalog.lock(name.min(new_name))?;
         let second = self.catalog.lock(name.max(new_name))?;
         let (source, copy) = if name < new_name { (first, second) } else { (second, first) };
+        self.check_not_missing(name).and_then(|()| self.check_not_missing(new_name))?;
         let settings = source.metadata()?.settings;
         // A service may hold a key for each volume, and the copy has the source's.
         let key = self.keys.find(&settings.key, name)?;
         let missing = key.is_none().then(|| settings.key.clone());
         copy.snapshot_of(&source, settings, key.as_ref())?;
+        self.known_names.add(new_name)?;
         Ok(missing)
     }
 

@@ -6,6 +6,7 @@
 mod engine;
 mod error;
 mod keys;
+mod known_names;
 mod maintain;
 mod options;
 mod plugin;

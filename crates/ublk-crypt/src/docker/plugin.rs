@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use super::engine::{Engine, FIRST_USER, OWNER};
 use super::error::{Error, Result};
 use super::keys::Keys;
+use super::known_names::KnownNames;
 use super::options;
 use super::users::{MountCalls, PODMAN, Users};
 use crate::daemon::log;
@@ -26,15 +27,24 @@ pub struct Plugin {
     pub(super) catalog: Catalog,
     pub(super) keys: Keys,
     pub(super) users_dir: PathBuf,
+    pub(super) known_names: KnownNames,
     policy: Policy,
     mount_calls: MountCalls,
 }
 
 impl Plugin {
-    /// `users_dir` must not outlast a reboot.
-    pub fn new(catalog: Catalog, keys: Keys, users_dir: PathBuf, policy: Policy) -> Result<Self> {
+    /// `users_dir` must not outlast a reboot. `names_dir` must, and must not be on the volumes' own
+    /// filesystem if that can fail to mount.
+    pub fn new(
+        catalog: Catalog,
+        keys: Keys,
+        users_dir: PathBuf,
+        names_dir: PathBuf,
+        policy: Policy,
+    ) -> Result<Self> {
         private_folder(&users_dir)?;
-        Ok(Self { catalog, keys, users_dir, policy, mount_calls: MountCalls::default() })
+        let (known_names, mount_calls) = (KnownNames::open(names_dir)?, MountCalls::default());
+        Ok(Self { catalog, keys, users_dir, known_names, policy, mount_calls })
     }
 
     /// Succeeds if the same volume exists already, since engines repeat calls that time out.
@@ -45,6 +55,7 @@ impl Plugin {
         caller: Option<Engine>,
     ) -> Result<()> {
         let volume = self.catalog.lock(name)?;
+        self.check_not_missing(name)?;
         let exists = self.catalog.contains(name);
         if exists && given.is_empty() {
             return Ok(());
@@ -60,7 +71,8 @@ impl Plugin {
             return Err(Error::NotAdoptable(path.clone()));
         }
         let key = self.keys.get(&settings.key, name)?;
-        Ok(volume.create(settings, &key)?)
+        volume.create(settings, &key)?;
+        Ok(self.known_names.add(name)?)
     }
 
     fn may_adopt(&self, path: &Path) -> bool {
@@ -73,13 +85,18 @@ impl Plugin {
     pub(super) fn list(&self, caller: Option<Engine>) -> Result<Vec<Label>> {
         let owner =
             |name: &Label| Engine::tagged(&self.catalog.metadata(name).ok()?.settings, OWNER);
-        let mut names = self.catalog.list()?;
+        let mut names = [self.catalog.list()?, self.known_names.list()?].concat();
+        names.sort();
+        names.dedup();
         names.retain(|name| caller.is_none_or(|caller| owner(name).is_none_or(|it| it == caller)));
         Ok(names)
     }
 
     pub(super) fn remove(&self, name: &Label, caller: Option<Engine>) -> Result<()> {
         let volume = self.catalog.lock(name)?;
+        if self.is_missing(name) {
+            return Ok(self.known_names.remove(name)?);
+        }
         if let (Some(owner), Some(caller)) = (Engine::owning(&volume.metadata()?.settings), caller)
             && owner != caller
         {
@@ -89,10 +106,12 @@ impl Plugin {
         if caller != Some(Engine::Docker) {
             self.users(&volume).remove(PODMAN)?;
         }
-        match self.release(&volume)? {
-            true => Ok(volume.remove()?),
-            false => Err(volumes::Error::InUse(name.clone()).into()),
+        if !self.release(&volume)? {
+            return Err(volumes::Error::InUse(name.clone()).into());
         }
+        // First, so that a crash leaves a volume whose name is learned again, and not a bare name.
+        self.known_names.remove(name)?;
+        Ok(volume.remove()?)
     }
 
     /// An engine that stops waiting sends no Unmount, so then the work is undone. That is decided
@@ -105,6 +124,7 @@ impl Plugin {
         is_awaited: &dyn Fn() -> bool,
     ) -> Result<PathBuf> {
         let volume = self.catalog.lock(name)?;
+        self.check_not_missing(name)?;
         let settings = volume.metadata()?.settings;
         let check_awaited = || is_awaited().then_some(()).ok_or(Error::Abandoned(name.clone()));
         let mount = || {
@@ -131,10 +151,22 @@ impl Plugin {
         self.release(&volume).map(drop)
     }
 
+    /// A volume that is missing from the data folder exists too.
     pub(super) fn check_exists(&self, name: &Label) -> Result<()> {
-        match self.catalog.contains(name) {
+        match self.catalog.contains(name) || self.known_names.contains(name) {
             true => Ok(()),
             false => Err(volumes::Error::NotFound(name.clone()).into()),
+        }
+    }
+
+    fn is_missing(&self, name: &Label) -> bool {
+        !self.catalog.contains(name) && self.known_names.contains(name)
+    }
+
+    pub(super) fn check_not_missing(&self, name: &Label) -> Result<()> {
+        match self.is_missing(name) {
+            true => Err(Error::Missing { name: name.clone(), folder: self.catalog.folder(name) }),
+            false => Ok(()),
         }
     }
 

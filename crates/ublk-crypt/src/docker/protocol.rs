@@ -67,6 +67,7 @@ pub(super) fn answer(
 
 /// What `docker volume inspect` shows. It never unlocks, and waits for no lock.
 fn status(plugin: &Plugin, name: &Label) -> Result<Value> {
+    plugin.check_not_missing(name)?;
     let metadata = plugin.catalog.metadata(name)?;
     Ok(json!({
         "file": plugin.catalog.image(name)?.to_string_lossy(),

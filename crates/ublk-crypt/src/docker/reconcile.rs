@@ -22,6 +22,19 @@ impl Plugin {
         Ok(())
     }
 
+    /// Takes in the volumes that an earlier release made, or that were copied into the data folder.
+    pub(super) fn learn_names(&self) -> Result<()> {
+        for name in self.catalog.list()?.iter().filter(|name| !self.known_names.contains(name)) {
+            // Whoever has the lock may be removing the volume.
+            if let Some(_lock) = self.catalog.try_lock(name)?
+                && self.catalog.contains(name)
+            {
+                self.known_names.add(name)?;
+            }
+        }
+        Ok(())
+    }
+
     fn reconcile_one(
         &self,
         name: &Label,

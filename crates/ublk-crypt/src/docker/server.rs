@@ -40,6 +40,7 @@ pub fn serve(plugin: Plugin, socket: &Path) -> Result<()> {
         reconciled.catalog.clear_drafts().unwrap_or_else(log);
         let mut activity = Activity::new();
         loop {
+            reconciled.learn_names().unwrap_or_else(log);
             reconciled.reconcile(&mut activity).unwrap_or_else(log);
             std::thread::sleep(RECONCILE_INTERVAL);
         }

@@ -41,7 +41,8 @@ impl Served {
         let host = TestHost::new();
         host.shell("mkdir keys; printf prod >keys/prod");
         let keys = Keys { folder: host.path("keys"), credentials: host.path("credentials") };
-        let plugin = Plugin::new(host.catalog(), keys, host.path("users"), Policy::default());
+        let (users, names) = (host.path("users"), host.path("names"));
+        let plugin = Plugin::new(host.catalog(), keys, users, names, Policy::default());
         let served = Self { plugin: Arc::new(plugin.unwrap()), host };
         let listener = UnixListener::bind(served.host.path("socket")).unwrap();
         let plugin = served.plugin.clone();
@@ -106,6 +107,7 @@ fn a_damaged_volume_never_passes_for_a_free_name() {
     served.call(DOCKER, "Unmount", "a").unwrap();
     assert!(served.host.is_idle() && served.host.path("volumes/v/volume.luks").exists());
     served.host.shell("rm -r volumes/v");
+    served.call(DOCKER, "Remove", "").unwrap();
     assert_eq!(served.call(DOCKER, "Get", "").unwrap_err(), "no such volume: v");
 }
 
@@ -250,4 +252,30 @@ fn a_snapshot_belongs_to_the_same_engine_and_says_when_it_lacked_the_key() {
     }
     assert_eq!(served.plugin.list(Some(Engine::Podman)).unwrap().len(), 3);
     assert!(served.plugin.list(Some(Engine::Docker)).unwrap().is_empty());
+}
+
+#[test]
+fn a_volume_whose_filesystem_is_not_mounted_keeps_its_name_and_does_not_mount() {
+    for is_of_earlier_release in [false, true] {
+        let served = Served::new(DOCKER);
+        if is_of_earlier_release {
+            served.host.shell("rm names/v");
+            served.plugin.learn_names().unwrap();
+        }
+        let (folder, elsewhere) = (served.plugin.catalog.folder(&v()), served.host.path("away"));
+        fs::rename(&folder, &elsewhere).unwrap();
+        assert!(served.call(DOCKER, "Get", "").is_ok() && served.lists(DOCKER));
+        for method in ["Mount", "Create"] {
+            assert!(served.call(DOCKER, method, "a").unwrap_err().contains("is missing"));
+        }
+        fs::rename(&elsewhere, &folder).unwrap();
+        served
+            .call(DOCKER, "Mount", "a")
+            .and_then(|_| served.call(DOCKER, "Unmount", "a"))
+            .unwrap();
+
+        fs::rename(&folder, &elsewhere).unwrap();
+        served.call(DOCKER, "Remove", "").unwrap();
+        assert!(served.call(DOCKER, "Get", "").unwrap_err().contains("no such volume"));
+    }
 }

@@ -153,7 +153,7 @@ impl Catalog {
         self.host.mount_table()
     }
 
-    pub(super) fn folder(&self, name: &Label) -> PathBuf {
+    pub fn folder(&self, name: &Label) -> PathBuf {
         self.config.data_dir.join(&**name)
     }
 
