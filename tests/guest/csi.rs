@@ -346,6 +346,22 @@ fn a_raw_volume_has_its_whole_size_and_is_never_closed_under_its_node() {
 
 #[test]
 #[ignore = "runs in the guest"]
+fn nothing_is_published_where_the_driver_cannot_see_kubelets_folder() {
+    let lab = lab();
+    let driver = Driver::start(&lab, "");
+    driver.create("v", 16, None, None).and_then(|()| driver.stage("v", Some(KEY))).unwrap();
+    for volume_context in [strings([]), strings([("csi.storage.k8s.io/ephemeral", "true")])] {
+        let request =
+            NodePublishVolumeRequest { volume_context, ..driver.publication("v", "unseen/mount") };
+        let outcome = driver.call::<_, ()>("Node/NodePublishVolume", request);
+        assert_fails(outcome, Code::FailedPrecondition, "kubeletDir");
+    }
+    driver.unstage("v").and_then(|()| driver.delete("v")).unwrap();
+    lab.run(&format!("test ! -e unseen; {NOTHING_LEFT}"));
+}
+
+#[test]
+#[ignore = "runs in the guest"]
 fn an_inline_volume_ends_with_its_pod_or_its_key() {
     let lab = lab();
     let publish = |driver: &Driver, id: &str, size: &str| {

@@ -18,7 +18,16 @@ use ublk_crypt::volumes::{self, VolumeLock};
 
 use crate::error::{Error, Result};
 
-/// Makes `target` too. Succeeds if it is bound in the same way already.
+/// Kubelet makes the folder that holds a target. If we cannot see it, a mount there would stay in
+/// our own container, and the pod would get a bare folder of the node and write plaintext to it.
+pub fn check_seen_by_kubelet(target: &Path) -> Result<()> {
+    match target.parent().is_some_and(Path::is_dir) {
+        true => Ok(()),
+        false => Err(Error::KubeletFolderUnseen(target.into())),
+    }
+}
+
+/// Makes `target` too, but never its parent. Succeeds if it is bound in the same way already.
 pub fn bind(source: &Path, target: &Path, read_only: bool) -> Result<()> {
     if is_mount_point(target)? {
         let wanted = read_only || is_read_only(source)?;
@@ -28,7 +37,8 @@ pub fn bind(source: &Path, target: &Path, read_only: bool) -> Result<()> {
         };
     }
     match source.is_dir() {
-        true => fs::create_dir_all(target),
+        true if target.is_dir() => Ok(()),
+        true => fs::create_dir(target),
         false => File::options().append(true).create(true).open(target).map(drop),
     }
     .and_then(|()| attach_copy(source, target, read_only))

@@ -57,6 +57,12 @@ pub enum Error {
     NotPublished(PathBuf),
     #[error("{} has another volume, or this one in another mode", .0.display())]
     TargetTaken(PathBuf),
+    #[error(
+        "the driver cannot see kubelet's folder for {}; set the chart's kubeletDir to kubelet's \
+         real folder, with no link in its path",
+        .0.display()
+    )]
+    KubeletFolderUnseen(PathBuf),
     #[error("the raw volume {0} cannot be read-only for one pod and writable for another")]
     MixedModes(Label),
     #[error("{0} grows when its pod is restarted; only Linux 6.16 or later can grow it in use")]
@@ -107,9 +113,10 @@ impl Error {
             }
             Self::NoSource(_) | Self::NotPublished(_) => Code::NotFound,
             Self::TargetTaken(_) => Code::AlreadyExists,
-            Self::NotStaged(_) | Self::MixedModes(_) | Self::GrowsLater(_) => {
-                Code::FailedPrecondition
-            }
+            Self::NotStaged(_)
+            | Self::KubeletFolderUnseen(_)
+            | Self::MixedModes(_)
+            | Self::GrowsLater(_) => Code::FailedPrecondition,
             Self::Volumes(error) => match error {
                 Volume::NotFound(_) => Code::NotFound,
                 Volume::Exists(_) => Code::AlreadyExists,

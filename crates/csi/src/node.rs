@@ -50,6 +50,7 @@ impl Driver {
         let id = request::id(&request.volume_id, "volume ID")?;
         let target = request::path(&request.target_path, "target path")?;
         let mut access = Access::of(request.volume_capability.as_ref())?;
+        bind::check_seen_by_kubelet(target)?;
         access.read_only |= request.readonly;
         if request.volume_context.get("csi.storage.k8s.io/ephemeral").is_some_and(|it| it == "true")
         {
