@@ -35,6 +35,18 @@ need_build_packages() {
     need_packages build-essential pkg-config libclang-dev cryptsetup-bin
 }
 
+# bootstrap_debian DIR OPTION...: runs mmdebstrap for trixie and its backports, from this host's mirror.
+bootstrap_debian() {
+    local mirror
+    need_packages mmdebstrap debian-archive-keyring
+    # shellcheck disable=SC2016 # $(REPO_URI) is apt's own syntax.
+    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -nE '/^https?:/p' | sed -n 1p)
+    mirror=${mirror:-http://deb.debian.org/debian}
+    as_root mmdebstrap --quiet --keyring=/usr/share/keyrings/debian-archive-keyring.gpg \
+        --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' "${@:2}" \
+        trixie "$1" "deb $mirror trixie main" "deb $mirror trixie-backports main"
+}
+
 # Points cargo at a Debian architecture: this host's, or arm64 from any host. Sets `release` to the
 # folder of its programs, `binutils` to the prefix of its tools, and `emulator` to what runs them.
 # shellcheck disable=SC2034
