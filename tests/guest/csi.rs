@@ -18,8 +18,7 @@ use crate::{is_old_kernel, lab, under_load};
 const KEY: &str = "correct horse";
 const MIB: i64 = 1 << 20;
 /// No volume, device or mount is left.
-const NOTHING_LEFT: &str =
-    r#"[ -z "$(find data/*/ state/*/*/ run/ -mindepth 1)" ]; fails grep "$PWD/[^d]" /proc/mounts"#;
+const NOTHING_LEFT: &str = r#"[ -z "$(find data/*/ state/*/*/ run/ -mindepth 1 ! -name .keyslot-memory)" ]; fails grep "$PWD/[^d]" /proc/mounts"#;
 
 /// Killed when dropped.
 struct Driver<'a> {

@@ -2,7 +2,8 @@
 
 use std::io::Write;
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixDatagram, UnixListener};
+use std::time::Duration;
 
 use testkit::Lab;
 
@@ -83,4 +84,44 @@ fn a_key_that_fails_at_boot_gives_way_to_the_next() {
     attach(&lab, "$PWD/once keyfile-erase");
     assert!(!lab.path("once").exists());
     lab.refuses("ublk-crypt attach v --crypttab crypttab 2>&1 | tail -1 >&2", 1, "nobody to ask");
+}
+
+#[test]
+fn a_key_file_is_erased_even_if_it_is_never_tried() {
+    let lab = Lab::in_memory();
+    lab.run(r#"cp key once; truncate -s 1M image; echo "v $PWD/image $PWD/once keyfile-erase,vhost-user=$PWD/socket" >crypttab"#);
+    lab.refuses("ublk-crypt attach v --crypttab crypttab", 1, "not a LUKS volume");
+    assert!(!lab.path("once").exists());
+}
+
+#[test]
+fn a_pinned_volume_opens_and_one_that_is_swapped_for_it_does_not() {
+    /// From `openssl dgst -sha256 -hmac`, of `cryptsetup:v:UUID`.
+    const HASH: &str = "279a6fb55a54a8ee80657e74485320939d6ab65199e73eb2e4d0702f9a12228a";
+    let lab = Lab::in_memory();
+    let uuid = "--uuid 5b0f1e0c-9f0e-4a55-b7a2-0d5c1f3c8e11";
+    lab.write("volume-key", "0123456789abcdef".repeat(2) + &"fedcba9876543210".repeat(2));
+    lab.run(&format!("format image 1M {uuid} --volume-key-file volume-key"));
+    assert_eq!(attach(&lab, &format!("$PWD/key fixate-volume-key={HASH}")), "");
+    lab.run(&format!("format image 1M {uuid}"));
+    lab.refuses("ublk-crypt attach v --crypttab crypttab", 2, "may have been swapped");
+    lab.run("test ! -e socket");
+}
+
+#[test]
+fn a_unit_stands_for_a_volume_that_is_open_already_but_not_for_another() {
+    let lab = Lab::in_memory();
+    lab.run(
+        r#"format image 1M; cp image other; ublk-crypt open image v -d key --vhost-user socket
+        echo "v $PWD/other $PWD/key vhost-user=$PWD/socket" >crypttab"#,
+    );
+    lab.refuses("ublk-crypt attach v --crypttab crypttab", 5, "open already");
+    let notifications = UnixDatagram::bind(lab.path("notify")).unwrap();
+    notifications.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    let script = "sed -i s/other/image/ crypttab; NOTIFY_SOCKET=$PWD/notify exec ublk-crypt attach v --crypttab crypttab";
+    let mut unit = lab.command(script).spawn().unwrap();
+    let mut message = [0; 7];
+    assert!(notifications.recv(&mut message).is_ok() && message == *b"READY=1");
+    lab.run(&format!("test -S socket; kill {}", unit.id()));
+    assert!(unit.wait().unwrap().success() && !lab.path("socket").exists());
 }

@@ -155,7 +155,7 @@ fn a_token_that_cannot_help_leaves_the_passphrase_and_the_header_alone() {
         add_token unheard-of; fails loads_library -d key; fails loads_library --disable-external-tokens
         # libcryptsetup repairs a copy of the metadata that it finds damaged.
         dd if=/dev/zero of=image bs=4k seek=4 count=1 conv=notrunc; cp image before
-        loads_library; grep 'token 1 (unheard-of): its plugin declined, or is not installed' said
+        loads_library; grep 'token 1 (unheard-of): its plugin is not installed' said
         ublk-crypt open image --test-passphrase <key; cmp image before"#,
     );
     let only = "ublk-crypt open image --test-passphrase --token-only <key 2>&1 | tail -1 >&2";

@@ -9,6 +9,7 @@ mod hostile_headers;
 mod keys;
 mod layers;
 mod migration;
+mod other_programs;
 mod recovery;
 mod snapshot;
 mod transfer;

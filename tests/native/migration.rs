@@ -1,32 +1,14 @@
 //! What a live migration asks of both ends, with clients that do exactly as they are told.
 
 use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
-use std::time::Duration;
 
-use nix::sys::memfd::{MFdFlags, memfd_create};
-use testkit::{Lab, eventually};
-use vhost::{VhostBackend, VhostUserDirtyLogRegion};
+use testkit::Lab;
+use testkit::migration::*;
+use vhost::VhostBackend;
 
 use crate::raw_guest::*;
 use crate::serve;
-
-const PAGES: u64 = END / 4096;
-
-fn start_logging(guest: &RawGuest) -> File {
-    let log = File::from(memfd_create(c"log", MFdFlags::MFD_CLOEXEC).unwrap());
-    log.set_len(PAGES / 8).unwrap();
-    let region = VhostUserDirtyLogRegion {
-        mmap_size: PAGES / 8,
-        mmap_offset: 0,
-        mmap_handle: log.as_raw_fd(),
-    };
-    guest.frontend.set_log_base(0, Some(region)).unwrap();
-    guest.frontend.set_features(guest.features | LOG_ALL).unwrap();
-    guest.frontend.set_vring_addr(0, &ring_addresses(0, true)).unwrap();
-    log
-}
 
 /// Runs `work`, and returns the pages that were marked meanwhile.
 fn dirtied(log: &File, work: impl FnOnce()) -> Vec<u64> {
@@ -74,30 +56,6 @@ fn a_log_that_comes_after_the_rings_have_run_starts_all_dirty() {
     assert_eq!(bits, [0xff; PAGES as usize / 8]);
 }
 
-/// Offers a write of `fill`, and returns the used index that will show it done.
-fn begin_write(guest: &RawGuest, fill: u8) -> u16 {
-    guest.put(FREE, &header(WRITE, 0));
-    guest.put(FREE + 4096, &[fill; 512]);
-    let done = guest.used_index(0) + 1;
-    guest.offer(0, &chain(&[(FREE, 16, 0), (FREE + 4096, 512, 0), (FREE + 16, 1, WRITABLE)]), &[0]);
-    done
-}
-
-#[track_caller]
-fn assert_waits(lab: &Lab, name: &str, guest: &RawGuest, done: u16) {
-    eventually("status says why", || {
-        lab.status(name)["reason"].as_str()?.contains("another volume").then_some(())
-    });
-    std::thread::sleep(Duration::from_millis(600));
-    assert_ne!(guest.used_index(0), done, "there are two writers");
-}
-
-#[track_caller]
-fn assert_reads(guest: &RawGuest, fill: u8) {
-    assert_eq!(guest.request(0, READ, 0, 512, WRITABLE), Some(0));
-    assert_eq!(guest.get(FREE + 4096, 512), [fill; 512]);
-}
-
 #[test]
 fn the_right_to_write_passes_to_the_destination_and_back_and_is_never_shared() {
     let lab = Lab::on_disk();
@@ -138,4 +96,43 @@ fn the_right_to_write_passes_to_the_destination_and_back_and_is_never_shared() {
     drop(destination);
     lab.refuses("ublk-crypt export image out -d key", 5, "in use");
     lab.run("ublk-crypt close w; ublk-crypt export image out -d key");
+}
+
+#[test]
+fn a_suspended_source_passes_the_turn_on_only_once_its_client_has_stopped() {
+    for stops_first in [true, false] {
+        let lab = Lab::on_disk();
+        serve(&lab, "1M", "");
+        let mut source = RawGuest::connect(&lab, 1, LOG_ALL);
+        assert!(source.await_used(0, begin_write(&source, 1)));
+        lab.run("ublk-crypt open image w -d key --vhost-user far --incoming");
+        if stops_first {
+            source.pause();
+        }
+        lab.run("ublk-crypt suspend v");
+        let destination = RawGuest::connect_to(&lab.path("far"), 1, LOG_ALL);
+        let done = begin_write(&destination, 2);
+        if !stops_first {
+            assert_waits(&lab, "w", &destination, done);
+            drop(source);
+        }
+        assert!(destination.await_used(0, done));
+
+        lab.run("ublk-crypt resume v -d key");
+        assert_reads(&destination, 2);
+        assert!(lab.status("w")["reason"].is_null() && lab.status("v")["reason"].is_null());
+    }
+}
+
+#[test]
+fn a_migration_fails_a_snapshot_that_is_under_way() {
+    let lab = Lab::on_disk();
+    serve(&lab, "32M", "");
+    let mut source = RawGuest::connect(&lab, 1, LOG_ALL);
+    let mut command = crate::snapshot::held_halfway(&lab);
+    // No destination asks for the turn, as on a store whose hosts do not share locks.
+    start_logging(&source);
+    source.pause();
+    lab.write("go-on", "");
+    assert!(!command.wait().unwrap().success() && lab.run("cat said").contains("migrated"));
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
+use std::process::Child;
 use std::sync::atomic::Ordering::SeqCst;
 
 use nix::sys::signal::{Signal, kill};
@@ -77,6 +78,16 @@ const STALLED: &str = "rm -f trace
     strace -D -o trace -e inject=sync_file_range:signal=STOP:when=1 ublk-crypt snapshot v out/copy 2>said &
     trap 'kill -9 $! 2>/dev/null || true' EXIT; await grep 'stopped by' trace";
 
+/// A snapshot of `v` to `out/copy`, which goes on once the file `go-on` exists.
+pub fn held_halfway(lab: &Lab) -> Child {
+    let script = format!(
+        "mkdir -p out; {STALLED}; touch stalled; await test -e go-on; kill -CONT $!; wait $!"
+    );
+    let command = lab.command(&script).spawn().unwrap();
+    eventually("the snapshot has begun", || lab.path("stalled").exists().then_some(()));
+    command
+}
+
 #[test]
 fn whatever_befalls_a_snapshot_leaves_no_file_and_spares_the_client() {
     let lab = Lab::on_disk();
@@ -99,16 +110,10 @@ fn whatever_befalls_a_snapshot_leaves_no_file_and_spares_the_client() {
     });
 
     // A discard behind the copy is followed too.
-    let mut command = lab
-        .command(&format!(
-            "{STALLED}; touch stalled; await test -e discarded; kill -CONT $!; wait $!"
-        ))
-        .spawn()
-        .unwrap();
-    eventually("the snapshot has begun", || lab.path("stalled").exists().then_some(()));
+    let mut command = held_halfway(&lab);
     assert!(client.request(Io::Discard, 4096, 8192));
     lab.refuses("ublk-crypt snapshot v fourth", 5, "under way");
-    lab.write("discarded", "");
+    lab.write("go-on", "");
     assert!(command.wait().unwrap().success());
     lab.run("cmp image out/copy");
 }
@@ -158,4 +163,12 @@ fn changes_across_the_cursor_never_hide_later_writes() {
             lab.run("cmp image copy");
         }
     }
+}
+
+#[test]
+fn a_dash_is_refused_and_makes_no_file() {
+    let lab = Lab::in_memory();
+    serve(&lab, "1M", "");
+    lab.refuses("ublk-crypt snapshot v - | cat >copy", 1, "cannot be standard input or output");
+    lab.run("test ! -e ./-; ublk-crypt snapshot v ./-; cmp image ./-");
 }

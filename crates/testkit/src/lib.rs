@@ -3,6 +3,7 @@
 mod client;
 mod instants;
 mod lab;
+pub mod migration;
 mod model;
 pub mod raw_guest;
 

@@ -19,6 +19,7 @@ pub const WRITABLE: u16 = 2;
 pub const INDIRECT: u16 = 4;
 pub const READ: u32 = 0;
 pub const WRITE: u32 = 1;
+pub const FLUSH: u32 = 4;
 pub const LOG_ALL: u64 = 1 << 26;
 pub const EVENT_IDX: u64 = 1 << 29;
 

@@ -22,6 +22,10 @@ use crate::unlock::{
 /// How often to look whether somebody has answered for another volume.
 const CACHE_POLL: Duration = Duration::from_millis(200);
 
+const PIN_KEY: &str = "luks2-pin";
+/// As long as systemd keeps an answer.
+const CACHE_SECONDS: usize = 150;
+
 pub(super) const PASSPHRASE_CREDENTIAL: &str = "cryptsetup.passphrase";
 pub(super) const PIN_CREDENTIAL: &str = "cryptsetup.luks2-pin";
 
@@ -107,7 +111,7 @@ impl<'a> Agent<'a> {
             Echo::Shown => "--echo=yes",
             Echo::Hidden => "--echo=no",
         });
-        if self.manners.cache == Cache::Shared {
+        if self.manners.cache == Cache::Shared && matches!(question, Question::Passphrase) {
             agent.arg(format!("--keyname={key_name}"));
         }
         // It sees a blocked SIGTERM and tidies up. An unblocked one kills it before it has removed
@@ -131,7 +135,7 @@ impl Prompt for Agent<'_> {
     fn ask(&mut self, question: Question<'_>) -> Result<Answer, Error> {
         let (topic, credential, key_name) = match question {
             Question::Passphrase => (None, PASSPHRASE_CREDENTIAL, "cryptsetup"),
-            Question::Pin(token) => (Some(token.id), PIN_CREDENTIAL, "luks2-pin"),
+            Question::Pin(token) => (Some(token.id), PIN_CREDENTIAL, PIN_KEY),
         };
         if self.topic.replace(topic) != Some(topic) {
             self.given.clear();
@@ -160,6 +164,13 @@ impl Prompt for Agent<'_> {
         }
         let list = output_of(agent)?.ok_or(Error::NoAnswer)?;
         Ok(Answer::Typed(self.split(&list, b'\n')?))
+    }
+
+    fn pin_accepted(&self, pin: &[u8]) {
+        if self.manners.cache == Cache::Shared {
+            // Without it, the other volumes ask for themselves.
+            let _ = keyring::remember(PIN_KEY, pin, CACHE_SECONDS);
+        }
     }
 
     fn shows_questions(&self) -> bool {

@@ -1,7 +1,8 @@
 //! What a line of the crypttab asks for.
 //!
 //! As with systemd-cryptsetup, an option that is unknown or has a bad value gives a warning and is
-//! ignored. A line is refused only if going on would give its data or its key another meaning.
+//! ignored. A line is refused only if going on would give its data or its key another meaning, or would
+//! drop a safeguard that it asks for.
 
 use std::ffi::{CString, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -11,9 +12,10 @@ use std::time::Duration;
 
 use super::agent::{Cache, Echo, Manners};
 use super::crypttab::{Line, device_path};
-use super::error::Fault;
+use super::error::{Error, Fault};
 use super::time_span::parse_timeout;
 use crate::daemon::Name;
+use crate::luks::{Header, VolumeKey};
 use crate::unlock::{GivenKey, Policy, TPM2};
 
 const MOUNT_POINTS: &str = "/run/ublk-crypt-mounts";
@@ -69,10 +71,17 @@ const NO_EFFECT: &[&str] = &[
 /// The way forward, for an option that is refused.
 fn remedy(option: &str) -> Option<&'static str> {
     Some(match option {
-        "swap" => "swap on a ublk disk can deadlock, so keep this line in /etc/crypttab",
+        "swap" => {
+            "it erases the volume at each boot; run mkswap once, and list the disk in /etc/fstab"
+        }
         "tmp" => "it erases the volume at each boot, so keep this line in /etc/crypttab",
         "keyscript" => {
             "serve the script's output on a socket and name that as the key file, \
+             or keep this line in /etc/crypttab"
+        }
+        "check" | "checkargs" => "pin the volume with fixate-volume-key= instead, or remove it",
+        "tpm2-measure-pcr" | "tpm2-measure-keyslot-nvpcr" => {
+            "nothing would be measured; pin the volume with fixate-volume-key= instead, \
              or keep this line in /etc/crypttab"
         }
         "plain" | "bitlk" | "fvault2" | "loopaes" | "veracrypt" | "veracrypt-pim" => ONLY_LUKS,
@@ -80,6 +89,9 @@ fn remedy(option: &str) -> Option<&'static str> {
         _ => return None,
     })
 }
+
+/// A bad value of one of these fails the line, since ignoring it would drop a safeguard.
+const SAFEGUARDS: &[&str] = &["fixate-volume-key", "readonly", "read-only", "ro"];
 
 const ONLY_LUKS: &str = "only LUKS volumes open, so keep this line in /etc/crypttab";
 
@@ -129,6 +141,8 @@ pub struct Entry {
     pub header: Option<Place>,
     pub read_only: bool,
     pub allow_discards: bool,
+    /// What [`check_volume_key`](Self::check_volume_key) expects.
+    key_hash: Option<String>,
     /// Names and values for `open`, which alone can judge them.
     pub open_options: Vec<(String, OsString)>,
     pub unlock: Policy,
@@ -146,7 +160,8 @@ pub struct Entry {
 impl Entry {
     /// A line that is refused still has an entry, so that its unit can fail with the reason.
     pub(super) fn new(line: Line) -> Self {
-        let mut unlock = Policy { at_boot: Some(line.name.to_string()), ..Policy::default() };
+        let mut unlock =
+            Policy { at_boot: Some(line.name.to_string()), take_turns: true, ..Policy::default() };
         unlock.extent.may_be_shorter = true;
         unlock.tokens.timeout = TOKEN_TIMEOUT;
         let mut entry = Self {
@@ -156,6 +171,7 @@ impl Entry {
             header: None,
             read_only: false,
             allow_discards: false,
+            key_hash: None,
             open_options: Vec::new(),
             unlock,
             manners: Manners::default(),
@@ -170,7 +186,12 @@ impl Entry {
         for (option, value) in &line.options {
             if entry.apply(option, value.as_deref()).is_none() {
                 let value = value.as_deref().unwrap_or_default().display();
-                entry.warnings.push(format!("ignoring {option}={value}, whose value is not valid"));
+                match SAFEGUARDS.contains(&&**option) {
+                    true => entry.refuse(Fault::BadSafeguard(format!("{option}={value}"))),
+                    false => entry
+                        .warnings
+                        .push(format!("ignoring {option}={value}, whose value is not valid")),
+                }
             }
         }
         if let Some(field) = &line.key_file {
@@ -186,7 +207,23 @@ impl Entry {
         entry
     }
 
-    pub(super) fn vhost_user_socket(&self) -> Option<&Path> {
+    /// Refuses a volume that has been swapped for another, as `fixate-volume-key=` does in systemd.
+    pub fn check_volume_key(&self, header: &Header, key: &VolumeKey) -> Result<(), Error> {
+        let Some(expected) = &self.key_hash else { return Ok(()) };
+        let name = self.name.bytes().map(|byte| match byte {
+            b':' | 0x80.. => format!("\\x{byte:02x}"),
+            _ => char::from(byte).to_string(),
+        });
+        let message = format!("cryptsetup:{}:{}", name.collect::<String>(), header.uuid);
+        let hash = key.authenticate(message.as_bytes())?;
+        let found: String = hash.iter().map(|byte| format!("{byte:02x}")).collect();
+        match found == *expected {
+            true => Ok(()),
+            false => Err(Error::OtherVolumeKey { device: self.device.clone(), found }),
+        }
+    }
+
+    pub fn vhost_user_socket(&self) -> Option<&Path> {
         let option = self.open_options.iter().rfind(|(name, _)| name == "vhost-user");
         option.map(|(_, socket)| socket.as_ref())
     }
@@ -258,8 +295,13 @@ impl Entry {
             "x-systemd.makefs" | "x-systemd.growfs" => {
                 self.warnings.push(format!("ignoring {option}, which belongs in /etc/fstab"))
             }
-            "tpm2-measure-pcr" | "tpm2-measure-bank" | "link-volume-key" | "check"
-            | "checkargs" => {
+            "fixate-volume-key" => {
+                let is_hash =
+                    |it: &&str| it.len() == 64 && it.bytes().all(|it| it.is_ascii_hexdigit());
+                self.key_hash = Some(text().filter(is_hash)?.to_ascii_lowercase());
+            }
+            "tpm2-measure-pcr" | "tpm2-measure-keyslot-nvpcr" if switch() == Some(false) => {}
+            "tpm2-measure-bank" | "link-volume-key" => {
                 self.warnings.push(format!("ignoring {option}, which is not supported"))
             }
             _ if OF_OPEN.contains(&option) => {
@@ -304,7 +346,8 @@ mod tests {
     fn options_reach_their_settings() {
         let it = entry(
             "v /dev/sdb none luks,keyslot=2,tries=0,timeout=1min30s,read-only,discard,noauto,auto,\
-             headless=no,password-echo=no,tpm2-device=auto,cipher=aes-xts-plain64,x-initrd.attach",
+             headless=no,password-echo=no,tpm2-device=auto,cipher=aes-xts-plain64,x-initrd.attach,\
+             tpm2-measure-pcr=no",
         );
         assert_eq!((it.fault, it.warnings), (None, vec![]));
         assert_eq!((it.unlock.key_slot, it.unlock.tries), (Some(2), u32::MAX));
@@ -354,6 +397,11 @@ mod tests {
             ("swap,cipher=aes-xts-plain64", "option swap"),
             ("tmp=ext4", "option tmp"),
             ("luks,keyscript=decrypt_keyctl", "on a socket"),
+            ("tpm2-measure-pcr=yes", "nothing would be measured"),
+            ("tpm2-measure-pcr=15", "nothing would be measured"),
+            ("check=blkid", "option check"),
+            ("fixate-volume-key=12ab", "fixate-volume-key=12ab"),
+            ("readonly=maybe", "readonly=maybe"),
             ("tcrypt-veracrypt", "only LUKS"),
             ("header=header.img", "not an absolute path"),
             ("vhost-user", "not an absolute path"),

@@ -10,6 +10,12 @@ pub enum Error {
     NotListed { table: PathBuf, name: Name },
     #[error("{}: line {number}: {fault}", .table.display())]
     Line { table: PathBuf, number: usize, fault: Fault },
+    #[error(
+        "{} is not the volume that fixate-volume-key= names, and may have been swapped; its key has \
+         the hash {found}",
+        .device.display()
+    )]
+    OtherVolumeKey { device: PathBuf, found: String },
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -33,6 +39,8 @@ pub enum Fault {
     UnmountableDevice(PathBuf),
     #[error("the option {option} is not supported; {remedy}")]
     Unsupported { option: String, remedy: &'static str },
+    #[error("{0} is a safeguard, and its value is not valid")]
+    BadSafeguard(String),
     #[error("/etc/crypttab lists the same device as {0}; remove one")]
     ListedBySystemd(Name),
 }
@@ -43,6 +51,7 @@ impl Categorized for Error {
             Self::NotListed { .. } => Category::NotFound,
             Self::Line { fault: Fault::ListedBySystemd(_), .. } => Category::Busy,
             Self::Line { .. } => Category::Invalid,
+            Self::OtherVolumeKey { .. } => Category::Denied,
             Self::Io(error) => error.category(),
         }
     }

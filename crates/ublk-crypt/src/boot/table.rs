@@ -55,7 +55,10 @@ impl Table {
             let written = units::write(directory, entry);
             written.doing(format_args!("cannot write the unit for {}", entry.name)).err()
         };
-        self.entries.iter().flat_map(|(_, entry)| entry).filter_map(write).map(Error::Io).collect()
+        let template =
+            units::write_template(directory).doing("cannot write the template unit").err();
+        let entries = self.entries.iter().flat_map(|(_, entry)| entry);
+        template.into_iter().chain(entries.filter_map(write)).map(Error::Io).collect()
     }
 
     fn checked<'a>(

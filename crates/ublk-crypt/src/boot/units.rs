@@ -22,26 +22,20 @@ const PLAIN_NODES: [&str; 5] =
     ["/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/shm"];
 
 pub(super) fn write(directory: &Path, entry: &Entry) -> io::Result<()> {
-    let name = format!("ublk-crypt@{}.service", escape(entry.name.as_bytes()));
-    let mut unit = Service { directory, name, settings: STOP_ORDER.map(String::from).into() };
+    let mut unit = Service::new(directory, &entry.name);
     unit.join_boot(entry)?;
     // The unit of a refused line waits for nothing, so that it fails at once with the reason.
     if entry.fault.is_none() {
         unit.await_files(entry)?;
     }
     let credentials = [&Policy::credential(&entry.name), PASSPHRASE_CREDENTIAL, PIN_CREDENTIAL];
-    let text = format!(
-        "{HEADING}\nDescription=Encrypted volume {name}\nDocumentation=man:ublk-crypt(1)\n\
-         SourcePath=/etc/ublk-crypt/crypttab\nIgnoreOnIsolate=yes\n{}\n\n\
-         [Service]\nType=notify\nExecStart={:?} attach {name}\n{}\
-         TimeoutStartSec=infinity\nKeyringMode=shared\nKillMode=mixed\n{}\n",
-        unit.settings.join("\n"),
-        std::env::current_exe()?.to_string_lossy().replace('%', "%%"),
-        credentials.map(|name| format!("LoadCredential={name}\n")).concat(),
-        STOP_SETTINGS.join("\n"),
-        name = entry.name,
-    );
-    unit.put(&unit.name, &text)
+    unit.write(&entry.name, &credentials)
+}
+
+/// The unit of a volume that has no line. Without this, removing the line of an open volume would
+/// leave its unit with systemd's defaults, and stopping that would kill its processes.
+pub(super) fn write_template(directory: &Path) -> io::Result<()> {
+    Service::new(directory, "").write("%I", &[])
 }
 
 struct Service<'a> {
@@ -51,7 +45,26 @@ struct Service<'a> {
     settings: Vec<String>,
 }
 
-impl Service<'_> {
+impl<'a> Service<'a> {
+    fn new(directory: &'a Path, volume: &str) -> Self {
+        let name = format!("ublk-crypt@{}.service", escape(volume.as_bytes()));
+        Self { directory, name, settings: STOP_ORDER.map(String::from).into() }
+    }
+
+    fn write(&self, volume: &str, credentials: &[&str]) -> io::Result<()> {
+        let text = format!(
+            "{HEADING}\nDescription=Encrypted volume {volume}\nDocumentation=man:ublk-crypt(1)\n\
+             SourcePath=/etc/ublk-crypt/crypttab\nIgnoreOnIsolate=yes\n{}\n\n\
+             [Service]\nType=notify\nExecStart={:?} attach {volume}\n{}\
+             TimeoutStartSec=infinity\nKeyringMode=shared\nKillMode=mixed\n{}\n",
+            self.settings.join("\n"),
+            std::env::current_exe()?.to_string_lossy().replace('%', "%%"),
+            credentials.iter().map(|name| format!("LoadCredential={name}\n")).collect::<String>(),
+            STOP_SETTINGS.join("\n"),
+        );
+        self.put(&self.name, &text)
+    }
+
     /// What starts the volume, and what waits for it.
     fn join_boot(&mut self, entry: &Entry) -> io::Result<()> {
         // systemd's own target may be neither installed nor enabled, so each has a stand-in that

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 
 use super::control::ControlCommand;
+use super::file_name::file_name;
 use super::open::OpenArgs;
 use super::ublksrv::AddArgs;
 use super::unlock::UnlockArgs;
@@ -30,6 +31,12 @@ Exit codes: 1 bad arguments or header, 2 wrong key or no permission, 3 out of me
 pub struct Program {
     #[command(subcommand)]
     pub command: Command,
+    /// cryptsetup's and dm-crypt's options that have nothing to change here.
+    #[arg(long = "verbose", global = true, hide = true, action = clap::ArgAction::Count, aliases = [
+        "perf-same_cpu_crypt", "perf-submit_from_crypt_cpus", "perf-no_read_workqueue", "perf-no_write_workqueue",
+        "perf-high_priority", "disable-keyring", "debug", "debug-json", "disable-locks", "verify-passphrase",
+    ], short = 'v', short_alias = 'y')]
+    ignored: u8,
 }
 
 #[derive(Subcommand)]
@@ -50,17 +57,23 @@ Examples:
     /// Show what a volume is and whether it can be opened, without a key
     #[command(after_help = "Example:\n  ublk-crypt inspect /dev/sdb2")]
     Inspect {
+        #[arg(value_parser = file_name())]
         device: PathBuf,
         /// Read the LUKS header from this file or device
-        #[arg(long, value_name = "FILE")]
+        #[arg(long, value_name = "FILE", value_parser = file_name())]
         header: Option<PathBuf>,
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
     /// Copy a volume's plaintext to a file, or to - for standard output
-    #[command(after_help = "Example:\n  ublk-crypt export disk.img - | zstd >backup.zst")]
+    #[command(after_help = "\
+Example:
+  ublk-crypt export disk.img - | sha256sum
+
+What it writes is not encrypted. For a backup, use `snapshot`, or `cp` a closed volume.")]
     Export {
+        #[arg(value_parser = file_name())]
         device: PathBuf,
         file: PathBuf,
         #[command(flatten)]
@@ -68,10 +81,11 @@ Examples:
     },
     /// Overwrite a volume's data with a file, or with - for standard input
     #[command(
-        after_help = "Example:\n  zstd -dc backup.zst | ublk-crypt import -q - disk.img --key-file key"
+        after_help = "Example:\n  zstd -dc debian.raw.zst | ublk-crypt import -q - disk.img --key-file key"
     )]
     Import {
         file: PathBuf,
+        #[arg(value_parser = file_name())]
         device: PathBuf,
         /// Take the bytes as they are, even if they look like a VM image, LUKS or a compressed file
         #[arg(long)]
@@ -129,7 +143,7 @@ Examples:
     #[command(hide = true)]
     Attach {
         name: Name,
-        #[arg(long, default_value = CRYPTTAB)]
+        #[arg(long, default_value = CRYPTTAB, value_parser = file_name())]
         crypttab: PathBuf,
     },
     /// Write a systemd unit for each line of the crypttab
@@ -137,7 +151,7 @@ Examples:
     Generator {
         directory: PathBuf,
         early_and_late: Vec<PathBuf>,
-        #[arg(long, default_value = CRYPTTAB)]
+        #[arg(long, default_value = CRYPTTAB, value_parser = file_name())]
         crypttab: PathBuf,
     },
     /// Write man pages and shell completions
@@ -152,4 +166,24 @@ Examples:
 #[test]
 fn the_definitions_are_consistent() {
     <Program as clap::CommandFactory>::command().debug_assert();
+}
+
+#[test]
+fn no_command_takes_a_dash_for_the_name_of_a_file() {
+    let program = <Program as clap::CommandFactory>::command();
+    let mut streams = Vec::new();
+    for command in program.get_subcommands().filter(|command| !command.is_hide_set()) {
+        for argument in command.get_arguments() {
+            let parser = argument.get_value_parser().clone();
+            let is_path = parser.type_id() == std::any::TypeId::of::<PathBuf>();
+            let alone = clap::Command::new("test").arg(clap::Arg::new("it").value_parser(parser));
+            if is_path
+                && alone.try_get_matches_from(["test", "-"]).is_ok()
+                && argument.get_id() != "key_file"
+            {
+                streams.push(format!("{} {}", command.get_name(), argument.get_id()));
+            }
+        }
+    }
+    assert_eq!(streams, ["export file", "import file"]);
 }

@@ -10,8 +10,9 @@ use super::open::{self, OpenArgs};
 use super::output::tell;
 use super::parse::cause;
 use crate::boot::{Agent, Entry, Table};
-use crate::daemon::Name;
+use crate::daemon::{Name, VolumeInfo, commands, registry};
 use crate::luks::Header;
+use crate::sys::file::FileId;
 
 /// Without these the volume would be served in another shape. The others may need them.
 const ESSENTIAL: [&str; 2] = ["vhost-user", "logical-block-size"];
@@ -54,11 +55,34 @@ fn interpret(crypttab: &Path, number: usize, entry: &Entry) -> Result<OpenArgs> 
 pub fn attach(name: &Name, crypttab: &Path) -> Result<()> {
     let table = Table::read(crypttab)?;
     let (number, entry) = table.find(name)?;
-    let mut agent = Agent::new(name, &entry.device, entry.manners, tell);
-    let mut unlock =
-        |header: &Header, path: &Path| Ok(entry.unlock.volume_key(header, path, &mut agent)?);
+    let erase_key_file = || entry.unlock.erase_key_file_if_asked(tell);
+    if let Some(keeper) =
+        registry::find(name)?.filter(|it| is_as_listed(it, entry)).and_then(|it| it.keeper())
+    {
+        erase_key_file();
+        return Ok(commands::follow(&keeper)?);
+    }
+    // It returns only if it fails, since this process becomes the keeper.
+    open_as_listed(interpret(crypttab, number, entry)?, entry).inspect_err(|_| erase_key_file())
+}
+
+/// Whether a volume that is open under the line's name, as by hand, is the one that the line means.
+fn is_as_listed(volume: &VolumeInfo, entry: &Entry) -> bool {
+    let socket = volume.device_number().is_none().then(|| volume.path());
+    FileId::at(&entry.device) == Some(volume.store())
+        && socket.as_deref() == entry.vhost_user_socket()
+}
+
+fn open_as_listed(arguments: OpenArgs, entry: &Entry) -> Result<()> {
+    let mut agent = Agent::new(&entry.name, &entry.device, entry.manners, tell);
+    let mut unlock = |header: &Header, path: &Path| {
+        let key = entry.unlock.volume_key(header, path, &mut agent)?;
+        entry.unlock.erase_key_file_if_asked(tell);
+        entry.check_volume_key(header, &key)?;
+        Ok(key)
+    };
     let mut passed_checks = false;
-    let outcome = open::serve(interpret(crypttab, number, entry)?, |header, path| {
+    let outcome = open::serve(arguments, |header, path| {
         passed_checks = true;
         unlock(header, path)
     });

@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 
-use clap::Subcommand;
+use clap::{Args, Subcommand};
 
 use super::failure::Result;
+use super::file_name::file_name;
 use super::output::tell;
 use super::stats::{self, StatsArgs};
 use super::status::{self, volume_name};
@@ -13,10 +14,28 @@ use super::tuning::TuningArgs;
 use super::unlock::UnlockArgs;
 use crate::daemon::{Name, commands, snapshot};
 
+/// What scripts give cryptsetup whatever the action. An open volume needs none of it.
+#[derive(Args)]
+pub struct NeedlessArgs {
+    #[arg(short = 'q', long, hide = true)]
+    batch_mode: bool,
+    #[arg(long, hide = true, value_parser = file_name())]
+    header: Option<PathBuf>,
+    #[arg(short = 'M', long = "type", hide = true)]
+    kind: Option<String>,
+    #[arg(short = 'd', long, hide = true)]
+    key_file: Option<PathBuf>,
+    #[arg(short = 'T', long, hide = true)]
+    tries: Option<u32>,
+    #[arg(short = 't', long, hide = true)]
+    timeout: Option<u64>,
+}
+
 #[derive(Subcommand)]
 pub enum ControlCommand {
     /// Flush a volume and stop serving it
-    #[command(alias = "luksClose", after_help = "Example:\n  umount /mnt && ublk-crypt close data")]
+    #[command(aliases = ["luksClose", "remove", "plainClose", "loopaesClose", "tcryptClose", "bitlkClose", "fvault2Close"])]
+    #[command(after_help = "Example:\n  umount /mnt && ublk-crypt close data")]
     Close {
         #[arg(value_parser = volume_name)]
         name: Name,
@@ -29,8 +48,8 @@ pub enum ControlCommand {
         /// Call off a deferred close
         #[arg(long, conflicts_with_all = ["force", "deferred"])]
         cancel_deferred: bool,
-        #[arg(short = 'q', long, hide = true)]
-        batch_mode: bool,
+        #[command(flatten)]
+        needless: NeedlessArgs,
     },
     /// Show one open volume, or list them all
     #[command(after_help = "Example:\n  ublk-crypt status data --json")]
@@ -40,6 +59,8 @@ pub enum ControlCommand {
         /// Print JSON
         #[arg(long)]
         json: bool,
+        #[command(flatten)]
+        needless: NeedlessArgs,
     },
     /// Show requests, errors and latency
     #[command(
@@ -63,6 +84,8 @@ pub enum ControlCommand {
         name: Name,
         #[command(flatten)]
         tuning: TuningArgs,
+        #[command(flatten)]
+        needless: NeedlessArgs,
     },
     /// Copy an open volume as it is at one instant, still encrypted. It needs no key
     #[command(after_help = "Example:\n  ublk-crypt snapshot data /backup/data.luks")]
@@ -70,9 +93,10 @@ pub enum ControlCommand {
         #[arg(value_parser = volume_name)]
         name: Name,
         /// A new file
+        #[arg(value_parser = file_name())]
         file: PathBuf,
         /// Copy the volume's detached header to this new file
-        #[arg(long, value_name = "FILE")]
+        #[arg(long, value_name = "FILE", value_parser = file_name())]
         header: Option<PathBuf>,
     },
     /// Hold a volume's I/O and wipe its key from memory
@@ -80,6 +104,8 @@ pub enum ControlCommand {
     Suspend {
         #[arg(value_parser = volume_name)]
         name: Name,
+        #[command(flatten)]
+        needless: NeedlessArgs,
     },
     /// Unlock a suspended volume and let its I/O go on
     #[command(alias = "luksResume")]
@@ -99,11 +125,11 @@ impl ControlCommand {
             }
             Self::Close { name, deferred: true, .. } => commands::close_when_unused(&name)?,
             Self::Close { name, force, .. } => commands::close(&name, force)?,
-            Self::Status { name: Some(name), json } => return status::show(&name, json),
-            Self::Status { name: None, json } => return status::list(json),
+            Self::Status { name: Some(name), json, .. } => return status::show(&name, json),
+            Self::Status { name: None, json, .. } => return status::list(json),
             Self::Stats(arguments) => return stats::run(arguments),
             Self::Resize { name, .. } => commands::resize(&name)?,
-            Self::Refresh { name, tuning } => commands::refresh(&name, tuning.into())?,
+            Self::Refresh { name, tuning, .. } => commands::refresh(&name, tuning.into())?,
             Self::Snapshot { name, file, header } => {
                 let bar = terminal::byte_progress(Some(0));
                 snapshot(&name, &file, header.as_deref(), |done, total| {
@@ -111,7 +137,7 @@ impl ControlCommand {
                     bar.set_position(done);
                 })?
             }
-            Self::Suspend { name } => commands::suspend(&name)?,
+            Self::Suspend { name, .. } => commands::suspend(&name)?,
             Self::Resume { name, unlock } => {
                 let key = |header: &_| unlock.volume_key(header, &name);
                 commands::resume(&name, unlock.header.as_deref(), key)?

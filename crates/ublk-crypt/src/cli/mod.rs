@@ -7,6 +7,7 @@ mod control;
 mod cryptsetup;
 mod dispatch;
 mod failure;
+mod file_name;
 mod inspect;
 mod open;
 mod output;

@@ -6,8 +6,10 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use nix::unistd::{Group, User};
 
+use super::cryptsetup;
 use super::failure::{Context, Result};
-use super::output::print;
+use super::file_name::file_name;
+use super::output::{print, tell};
 use super::tuning::{TuningArgs, block_size};
 use super::unlock::UnlockArgs;
 use crate::daemon::Name;
@@ -16,11 +18,13 @@ use crate::frontend::ublk;
 use crate::frontend::vhost_user::SocketSpec;
 use crate::luks::{Header, VolumeKey};
 use crate::sys::ExactPath;
-use crate::volume::{Location, Policy, header, open_disk};
+use crate::sys::file::FileId;
+use crate::volume::{Location, Policy, header, network, open_disk};
 
 #[derive(Args)]
 pub struct OpenArgs {
     /// A file or block device, or UUID=, LABEL=, PARTUUID= or PARTLABEL=
+    #[arg(value_parser = file_name())]
     pub device: PathBuf,
     /// The volume appears as /dev/ublk-crypt/NAME
     #[arg(required_unless_present = "test_passphrase")]
@@ -35,12 +39,14 @@ pub struct OpenArgs {
     /// `suspend` are then refused
     #[arg(long, conflicts_with = "vhost_user")]
     pub no_recovery: bool,
+    #[arg(long, hide = true)]
+    pub persistent: bool,
     /// The block size to advertise [default: that of the disk's GPT, or else the LUKS sector size].
     /// What is laid out with one smaller than the sector may not mount under dm-crypt
     #[arg(long, value_name = "BYTES", value_parser = block_size())]
     pub logical_block_size: Option<u32>,
     /// Serve a virtual machine on this socket, in place of making a block device
-    #[arg(long, value_name = "SOCKET", help_heading = "Virtual machines")]
+    #[arg(long, value_name = "SOCKET", help_heading = "Virtual machines", value_parser = file_name())]
     pub vhost_user: Option<PathBuf>,
     /// Be the destination of a live migration: open beside its source, and write only after it
     #[arg(long, requires = "vhost_user", help_heading = "Virtual machines")]
@@ -115,10 +121,21 @@ pub fn serve(
                 0o600
             }),
         }),
-        None => {
-            EndpointSpec::Ublk { id: None, max_request: None, recovery: !arguments.no_recovery }
-        }
+        None => EndpointSpec::Ublk {
+            id: None,
+            max_request: None,
+            recovery: !arguments.no_recovery,
+            in_mapper: cryptsetup::is_our_name(),
+        },
     };
+    if arguments.persistent && unlock.allow_discards {
+        tell("--persistent stores nothing in the header; give --allow-discards each time");
+    }
+    FileId::at(&location.device)
+        .and_then(network::local_locks_warning)
+        .filter(|_| !arguments.incoming)
+        .as_deref()
+        .map(tell);
     // Nobody should type a passphrase in vain.
     if arguments.vhost_user.is_none() && unlock.key_file.is_none() && std::io::stdin().is_terminal()
     {

@@ -4,16 +4,20 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::{Value, json};
 
+use super::cryptsetup;
 use super::failure::Result;
 use super::output::{field_lines, plain, print, print_json, print_rows, tell};
 use crate::daemon::{Name, State, VolumeInfo, registry};
+use crate::frontend::ublk::{LINKS, MAPPER_LINKS};
 use crate::queue::SECTOR;
 
 /// An open volume may be named by its link or its block device too.
 pub fn volume_name(text: &str) -> Result<Name, &'static str> {
     let number = text.strip_prefix("/dev/ublkb").and_then(|number| number.parse().ok());
     let Some(number) = number else {
-        return text.strip_prefix("/dev/ublk-crypt/").unwrap_or(text).parse();
+        let linked =
+            [LINKS, MAPPER_LINKS].iter().find_map(|it| text.strip_prefix(it)?.strip_prefix('/'));
+        return linked.unwrap_or(text).parse();
     };
     let volumes = registry::all().unwrap_or_default();
     match volumes.iter().find(|volume| volume.device_number() == Some(number)) {
@@ -28,13 +32,17 @@ pub fn show(name: &Name, json: bool) -> Result<()> {
     }
     // Scripts written for cryptsetup read its first line, and sizes in sectors.
     if registry::find(name)?.is_none() {
-        print(format_args!("/dev/ublk-crypt/{name} is inactive.\n"))?;
+        let folder = if cryptsetup::is_our_name() { MAPPER_LINKS } else { LINKS };
+        print(format_args!("{folder}/{name} is inactive.\n"))?;
     }
     let volume = registry::get(name)?;
     let mut fields = describe(&volume);
     let state = match volume.state() {
-        state @ (State::Opening | State::Closing | State::Failed | State::Dead) => state,
-        _ => State::Active,
+        state @ (State::Opening | State::Closing | State::Failed | State::Dead | State::Active) => {
+            state.to_string()
+        }
+        // cryptsetup calls these active, and scripts look for that.
+        state => format!("active but {state}"),
     };
     let used = if volume.record.endpoint.is_in_use() { " and is in use" } else { "" };
     for field in ["size", "pending_size", "offset"] {
@@ -101,6 +109,7 @@ fn describe(volume: &VolumeInfo) -> Value {
         "client_pid": volume.clients().next(),
         "waiting_pids": volume.clients().skip(1).collect::<Vec<_>>(),
         "recovery": record.endpoint.has_recovery(),
+        "standby": record.standby,
         "deferred_close": record.deferred_close,
         "restarts": volume.shared().ok().map(|shared| shared.restarts.load(Relaxed)),
         "keeper_pid": volume.keeper().map(|keeper| keeper.pid),

@@ -10,6 +10,7 @@ use clap::{Args, value_parser};
 
 use super::console::Asking;
 use super::failure::{Exit, Result};
+use super::file_name::file_name;
 use super::output::tell;
 use super::status;
 use super::tuning::block_size;
@@ -29,7 +30,7 @@ pub struct AddArgs {
     #[arg(short, long = "type", value_name = "TYPE", value_parser = ["crypt"])]
     target: Option<String>,
     /// The LUKS file or device
-    #[arg(short, long, value_name = "DEVICE")]
+    #[arg(short, long, value_name = "DEVICE", value_parser = file_name())]
     file: Option<PathBuf>,
     /// The volume's name [default: luks-UUID]
     #[arg(long)]
@@ -89,6 +90,7 @@ impl AddArgs {
                 id: self.id(),
                 max_request: self.max_request,
                 recovery: self.recovery.as_deref() != Some("0"),
+                in_mapper: false,
             },
             incoming: false,
             foreground: false,

@@ -7,6 +7,7 @@ use clap::Args;
 
 use super::console::{Asking, Console};
 use super::failure::Result;
+use super::file_name::file_name;
 use crate::daemon::registry;
 use crate::luks::{Header, VolumeKey};
 use crate::unlock::{Extent, GivenKey, Policy, Tokens};
@@ -30,10 +31,10 @@ pub struct UnlockArgs {
     #[arg(short = 'S', long, value_name = "N")]
     pub key_slot: Option<u32>,
     /// Read the LUKS header from this file or device
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = file_name())]
     pub header: Option<PathBuf>,
     /// Use the volume key in this file, and no passphrase
-    #[arg(long, alias = "master-key-file", value_name = "FILE")]
+    #[arg(long, alias = "master-key-file", value_name = "FILE", value_parser = file_name())]
     pub volume_key_file: Option<PathBuf>,
     /// Use the volume key in the kernel keyring, such as %user:NAME
     #[arg(long, value_name = "KEY", conflicts_with = "volume_key_file")]
@@ -71,12 +72,10 @@ pub struct UnlockArgs {
     /// Ask for no confirmation
     #[arg(short = 'q', long)]
     pub batch_mode: bool,
-    /// dm-crypt's options that have nothing to change here.
-    #[arg(long = "perf-same_cpu_crypt", hide = true, action = clap::ArgAction::Count, aliases = [
-        "perf-submit_from_crypt_cpus", "perf-no_read_workqueue", "perf-no_write_workqueue",
-        "perf-high_priority", "disable-keyring", "verbose", "debug", "disable-locks", "verify-passphrase", "serialize-memory-hard-pbkdf",
-    ], short = 'v', short_alias = 'y')]
-    pub ignored: u8,
+    /// Derive the key only while no other program that was given this option does. Our own commands
+    /// take turns anyway when memory is short
+    #[arg(long)]
+    pub serialize_memory_hard_pbkdf: bool,
     #[arg(skip)]
     pub asking: Asking,
 }
@@ -127,6 +126,7 @@ impl UnlockArgs {
             },
             tries: self.tries.unwrap_or(usual.tries),
             key_slot: self.key_slot,
+            take_turns: self.serialize_memory_hard_pbkdf,
             luks_version: self.kind.as_ref().and_then(|kind| kind["luks".len()..].parse().ok()),
             ..usual
         }

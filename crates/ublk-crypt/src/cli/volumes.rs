@@ -6,6 +6,7 @@ use std::sync::Arc;
 use clap::{Args, Subcommand, value_parser};
 
 use super::failure::{Exit, Result};
+use super::file_name::file_name;
 use super::output::tell;
 use crate::daemon::THIS_PROGRAM;
 use crate::docker::{self, Engine, Keys, Plugin, Policy};
@@ -18,13 +19,13 @@ const UNIT_CREDENTIALS: &str = "/run/credentials/ublk-crypt-plugin.service";
 #[derive(Args)]
 struct Folders {
     /// Where volumes are kept
-    #[arg(long, global = true, value_name = "DIR", default_value = "/var/lib/ublk-crypt/volumes")]
+    #[arg(long, global = true, value_name = "DIR", default_value = "/var/lib/ublk-crypt/volumes", value_parser = file_name())]
     data_dir: PathBuf,
     /// Where the volumes' names are kept too, in case the data folder's filesystem does not mount
-    #[arg(long, global = true, value_name = "DIR", default_value = "/var/lib/ublk-crypt-names")]
+    #[arg(long, global = true, value_name = "DIR", default_value = "/var/lib/ublk-crypt-names", value_parser = file_name())]
     names_dir: PathBuf,
     /// Where key files and sockets are kept
-    #[arg(long, global = true, value_name = "DIR", default_value = "/etc/ublk-crypt/keys")]
+    #[arg(long, global = true, value_name = "DIR", default_value = "/etc/ublk-crypt/keys", value_parser = file_name())]
     key_dir: PathBuf,
     /// The memory that a new keyslot takes to open
     #[arg(long, global = true, value_name = "MIB", default_value_t = 64, value_parser = value_parser!(u32).range(1..=4096))]
@@ -62,10 +63,10 @@ pub struct PluginArgs {
     #[arg(long, value_name = "KEY")]
     default_key: Option<Label>,
     /// Let `-o adopt=` name this LUKS file or device, or any in this folder; may be repeated
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH", value_parser = file_name())]
     allow_adopt: Vec<PathBuf>,
     /// Where to listen, unless systemd passes a socket
-    #[arg(long, default_value = "/run/docker/plugins/ublk-crypt.sock")]
+    #[arg(long, default_value = "/run/docker/plugins/ublk-crypt.sock", value_parser = file_name())]
     socket: PathBuf,
 }
 

@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc;
+use std::thread;
 use std::time::Duration;
 
 use super::container::Host;
@@ -12,7 +14,7 @@ use super::lifecycle::Phase;
 use super::name::Name;
 use super::record::Record;
 use super::{registry, server};
-use crate::frontend::{self, Presence, Usage};
+use crate::frontend::{self, Presence, Usage, WrittenBack};
 use crate::sys::file::FileId;
 use crate::sys::process::Process;
 use crate::sys::retry_for;
@@ -93,6 +95,27 @@ fn is_stalled(shared: &Shared) -> bool {
     retry_for(Duration::from_secs(10), moved).is_none()
 }
 
+/// `None` if the server dies first. No keeper would replace it, so the wait would never end.
+fn write_back(
+    record: &Record,
+    usage: Usage,
+    server: Option<&Process>,
+) -> Option<Result<WrittenBack>> {
+    let (endpoint, (sender, outcome)) = (record.endpoint.clone(), mpsc::channel());
+    if let Err(error) =
+        thread::Builder::new().spawn(move || sender.send(endpoint.write_back(usage)))
+    {
+        return Some(Err(error.into()));
+    }
+    loop {
+        match outcome.recv_timeout(Duration::from_millis(100)) {
+            Ok(outcome) => return Some(outcome.map_err(Into::into)),
+            Err(_) if server.is_some_and(Process::has_ended) => return None,
+            Err(_) => {}
+        }
+    }
+}
+
 pub(super) fn close(name: &Name, force: bool) -> Reply {
     // A container that cannot leave may still be able to do all of this.
     Host::around_container().map(|host| move_to(&host));
@@ -113,8 +136,11 @@ pub(super) fn close(name: &Name, force: bool) -> Reply {
     }
     server.iter().for_each(server::unpause);
     let usage = Usage { force, wait_briefly: true, serving: server.is_some(), connection: None };
-    let written_back = record.endpoint.write_back(usage)?;
-    let lost = written_back.failed;
+    let written_back = match write_back(record, usage, server.as_ref()) {
+        None if !force => return Err(Error::NoServer),
+        outcome => outcome.transpose()?,
+    };
+    let lost = written_back.as_ref().is_none_or(|it| it.failed);
     record.endpoint.disconnect(name)?;
     drop(written_back);
     tear_down(record, server.as_ref())?;

@@ -1,11 +1,12 @@
 //! Commands for an open volume. Each waits its turn, and may return a note for the user.
 
 use std::fs::File;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
 use serde::de::DeserializeOwned;
 
 use super::channel::Channel;
@@ -17,12 +18,13 @@ use super::lifecycle::Phase;
 use super::messages::{Answer, Request};
 use super::name::Name;
 use super::volume_info::VolumeInfo;
-use super::{abandoned, registry};
+use super::{abandoned, registry, systemd};
 use crate::error::IoContext;
 use crate::frontend::Tuning;
 use crate::luks::{Header, VolumeKey};
 use crate::sys::file::path_of;
-use crate::sys::{Fd, retry_for};
+use crate::sys::process::{Process, catch_signals};
+use crate::sys::{Fd, first_ready, retry_for};
 use crate::volume::header;
 
 /// One attempt. [`Error::TryAgain`] means that the command was not carried out.
@@ -150,6 +152,18 @@ pub fn close(name: &Name, force: bool) -> Reply {
 /// Closes the volume now if it is unused, and otherwise as soon as it is.
 pub fn close_when_unused(name: &Name) -> Reply {
     close_by(name, &Request::CloseWhenUnused, false)
+}
+
+/// Stands in for the keeper of a volume that is open already, as a unit's main process: passes on
+/// the request to stop, and returns when the keeper has ended.
+pub fn follow(keeper: &Process) -> Result<()> {
+    let signals = catch_signals(&[Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP])?;
+    systemd::notify_ready();
+    while first_ready(&[Some(keeper.as_fd()), Some(signals.as_fd())], None)? != Some(0) {
+        signals.read_signal()?;
+        keeper.signal(Signal::SIGTERM);
+    }
+    Ok(())
 }
 
 pub fn cancel_deferred_close(name: &Name) -> Reply {

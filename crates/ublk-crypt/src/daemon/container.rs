@@ -108,8 +108,8 @@ fn through_host_root(path: &Path) -> PathBuf {
     Path::new(HOST_ROOT).join(path.strip_prefix("/").unwrap_or(path))
 }
 
-/// Moves this process to the top of every hierarchy. It must be in the host's namespaces.
-pub fn leave_control_groups() -> io::Result<()> {
+/// Moves a process to the top of every hierarchy. We must be in the host's namespaces.
+pub fn leave_control_groups(pid: u32) -> io::Result<()> {
     let mounts = Mount::all_of("self")?;
     let is_top = |mount: &&Mount| {
         mount.filesystem.starts_with("cgroup")
@@ -117,7 +117,7 @@ pub fn leave_control_groups() -> io::Result<()> {
             && mount.mount_point.starts_with("/sys")
     };
     mounts.iter().filter(is_top).try_for_each(|mount| {
-        fs::write(mount.mount_point.join("cgroup.procs"), "0")
-            .doing("cannot leave the container's control group")
+        fs::write(mount.mount_point.join("cgroup.procs"), pid.to_string())
+            .doing("cannot leave the control group")
     })
 }

@@ -14,6 +14,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::time::Duration;
 
+use memmap2::MmapRaw;
 use nix::unistd::geteuid;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use serde::{Deserialize, Serialize};
@@ -24,7 +25,7 @@ use super::error::{Error, Result};
 use super::name::Name;
 use super::record::Record;
 use crate::error::IoContext;
-use crate::sys::file::{ByteLock, FileId, LockHolder, is_still_at, path_of};
+use crate::sys::file::{ByteLock, FileId, LockHolder, is_still_at, path_of, pin_in_memory};
 use crate::sys::process::Process;
 use crate::sys::{ExactPath, Fd, retry_until_ok};
 use crate::volume::Shared;
@@ -73,6 +74,12 @@ impl VolumeDirectory {
 
     pub fn counters(&self) -> io::Result<File> {
         self.open("counters", false)
+    }
+
+    /// The runtime directory is in memory that can be swapped out, and replacing a server writes to it.
+    pub fn pin_files(&self) -> io::Result<Vec<MmapRaw>> {
+        let pin = |file| pin_in_memory(&self.open(file, false)?);
+        [RECORD, SPARE_RECORD, "counters"].into_iter().map(pin).collect()
     }
 
     pub fn shared(&self) -> io::Result<Shared> {

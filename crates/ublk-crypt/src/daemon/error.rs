@@ -10,6 +10,8 @@ use crate::{frontend, luks, queue, volume};
 
 pub(super) type Result<T, E = Error> = std::result::Result<T, E>;
 
+pub(super) const NO_KEYSLOT: &str = "its header has no keyslot left";
+
 /// Success may come with something that the user should know.
 pub type Reply = Result<Option<String>>;
 
@@ -64,6 +66,10 @@ pub enum Error {
     Failed(String),
     #[error("the volume is suspended already")]
     AlreadySuspended,
+    #[error("{NO_KEYSLOT}, so nothing could resume the volume; it was not suspended")]
+    NoKeyslot,
+    #[error("the volume holds swap, and suspending it would hang the machine; run `swapoff` first")]
+    HoldsSwap,
     #[error("the volume is not suspended")]
     NotSuspended,
     #[error("the keeper has no key that it could check; give it one with `resume`")]
@@ -107,6 +113,13 @@ pub enum Error {
     #[error("{} exists already; remove it, or name another file", .0.display())]
     TargetExists(PathBuf),
     #[error(
+        "{} is a block device, and a snapshot goes to a new file; take one, and `cp` it there",
+        .0.display()
+    )]
+    TargetIsDevice(PathBuf),
+    #[error("no snapshot can be taken, because {0}")]
+    SnapshotUnsafe(&'static str),
+    #[error(
         "the volume's header is not detached, so it is part of the snapshot; leave out --header"
     )]
     HeaderNotDetached,
@@ -147,7 +160,10 @@ impl Categorized for Error {
                 Category::Busy
             }
             TryAgain | NoServer | Stalled | StalledClosing | StoreDeleted => Category::Busy,
-            TargetExists(_) | SnapshotUnderWay | CannotSnapshot(_) => Category::Busy,
+            TargetExists(_) | TargetIsDevice(_) | SnapshotUnderWay | CannotSnapshot(_) => {
+                Category::Busy
+            }
+            SnapshotUnsafe(_) | NoKeyslot | HoldsSwap => Category::Busy,
             Remote(error) => error.category,
             Frontend(error) => error.category(),
             Queue(error) => error.category(),

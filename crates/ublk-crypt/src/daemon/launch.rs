@@ -6,6 +6,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use zeroize::Zeroize;
 
@@ -29,9 +30,14 @@ fn own_program(program: &Path, role: &str, name: &Name) -> Command {
     command
 }
 
-pub(super) fn server(name: &Name) -> io::Result<(Process, Channel)> {
+pub(super) fn server(name: &Name, serves_kernel: bool) -> io::Result<(Process, Channel)> {
     let (near, far) = Channel::pair()?;
     let mut command = own_program(THIS_PROGRAM.as_ref(), "server", name);
+    if serves_kernel {
+        // At the end of a shutdown, systemd kills every process but root's whose names start so. It
+        // goes on to write to whatever is still stacked on a disk, and would wait for ever.
+        command.arg0("@ublk-crypt");
+    }
     // Its own group keeps Ctrl-Z in a terminal from freezing the disk.
     command.stdin(OwnedFd::from(far)).stdout(Stdio::null()).process_group(0);
     let mut child = command.spawn()?;
@@ -44,7 +50,7 @@ pub(super) fn server(name: &Name) -> io::Result<(Process, Channel)> {
 fn queue_handoff(handoff: &mut Handoff, key: Option<&VolumeKey>) -> io::Result<OwnedFd> {
     let (near, far) = Channel::pair()?;
     // Nobody is reading yet, so a full socket must be an error and not a wait.
-    near.set_timeout(Some(std::time::Duration::from_millis(1)))?;
+    near.set_timeout(Some(Duration::from_millis(1)))?;
     handoff.key_checksum = key.map(VolumeKey::checksum);
     near.send(handoff)?;
     near.send_key(key.map_or(&[], |key| key))?;
@@ -104,6 +110,10 @@ pub(super) fn keeper(program: &File, mut handoff: Handoff, key: &VolumeKey) -> R
 }
 
 fn cause_of_death(keeper: Child) -> io::Result<Error> {
+    // One of its threads may be waiting for the disk, until we have removed that.
+    if !Process::open(keeper.id())?.ends_within(Some(Duration::from_secs(1))) {
+        return Ok(Error::KilledStarting("keeper"));
+    }
     let output = keeper.wait_with_output()?;
     let said = String::from_utf8_lossy(&output.stderr);
     Ok(match output.status.signal() {

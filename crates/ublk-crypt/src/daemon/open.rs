@@ -202,6 +202,7 @@ fn create(plan: &Plan, claimed: Claimed, key: &VolumeKey) -> Result<Handoff> {
     abandoned::clear_remains(&lock, &plan.name)?;
     let prepare = || {
         lock.reset_counters(*size)?;
+        lock.directory.shared()?.set_client_away(plan.incoming);
         Ok::<_, Error>((plan.tuning.engine()?, plan.endpoint.create(properties, &plan.tuning)?))
     };
     let (engine, (endpoint, mut clients)) = prepare().inspect_err(|_| lock.remove())?;
@@ -224,6 +225,8 @@ fn create(plan: &Plan, claimed: Claimed, key: &VolumeKey) -> Result<Handoff> {
         trouble: None,
         clients: Vec::new(),
         deferred_close: false,
+        opened_without_keyslot: !header.has_keyslot(),
+        standby: None,
         recovering: false,
         keeper_pid: None,
         server_pid: None,

@@ -39,6 +39,12 @@ pub struct Record {
     pub clients: Vec<i32>,
     #[serde(default)]
     pub deferred_close: bool,
+    /// The header had no keyslot even then, so the user has the volume key by other means.
+    #[serde(default)]
+    pub opened_without_keyslot: bool,
+    /// For a volume that holds swap: whether a second server is ready to take over.
+    #[serde(default)]
+    pub standby: Option<bool>,
     /// Only the first release wrote these three. The shared state and the locks have them now.
     #[serde(default, skip_serializing)]
     pub recovering: bool,

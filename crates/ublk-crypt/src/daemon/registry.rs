@@ -27,7 +27,7 @@ pub(super) fn chosen_root() -> Option<PathBuf> {
     RELOCATED.get().cloned().or_else(|| variable("UBLK_CRYPT_RUNTIME_DIR"))
 }
 
-fn root() -> Result<PathBuf> {
+pub fn root() -> Result<PathBuf> {
     let usual = || match geteuid().is_root() {
         true => Some(Host::view_of(RUNTIME_DIRECTORY.as_ref())),
         false => Some(variable("XDG_RUNTIME_DIR")?.join("ublk-crypt")),

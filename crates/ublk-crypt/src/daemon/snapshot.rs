@@ -16,17 +16,18 @@ use atomic_write_file::AtomicWriteFile;
 use super::channel::Channel;
 use super::container::Host;
 use super::directory::SNAPSHOT_SOCKET;
-use super::error::{Error, Reply, Result};
+use super::error::{Error, NO_KEYSLOT, Reply, Result};
 use super::messages::Answer;
 use super::name::Name;
+use super::record::Record;
 use super::registry;
 use super::volume_info::{State, VolumeInfo};
 use crate::error::IoContext;
 use crate::luks::Header;
-use crate::sys::file::path_of;
+use crate::sys::file::{FileId, path_of};
 use crate::sys::output::create_unnamed;
 use crate::sys::{Fd, retry_for};
-use crate::volume::{Kind, Shared, StoreCopy, WriteLogReader, header, open_disk};
+use crate::volume::{Kind, Shared, StoreCopy, WriteLogReader, header, network, open_disk};
 
 /// Busy clients get this many times the copy's own time.
 const CLIENTS_SHARE: u32 = 3;
@@ -55,7 +56,10 @@ pub fn snapshot(
     let file = create(target)?;
     let (mut log, store) = attach(name)?;
     let (record, shared) = (&volume.record, volume.shared()?);
-    let size = shared.size();
+    let (size, migrations) = (shared.size(), shared.migrations.load(SeqCst));
+    check_can_be_whole(record, &shared)?;
+    let synced = record.endpoint.stack().sync(Host::view_of);
+    synced.doing("cannot write out what is cached for the volume")?;
     let mut copy = StoreCopy::new(&store, record.access, &file)?;
 
     let mut done = 0;
@@ -84,9 +88,15 @@ pub fn snapshot(
     if shared.halted.load(Relaxed) || shared.size() != size {
         return Err(Error::SnapshotBroken("the volume failed or was resized"));
     }
-    if detached.is_none() {
-        check_header(&volume, &file, target)?;
+    if shared.migrations.load(SeqCst) != migrations {
+        return Err(Error::SnapshotBroken("the volume's VM migrated or was saved"));
     }
+    check_can_be_whole(record, &shared)?;
+    let has_keyslot = match (&header_copy, &detached) {
+        (_, None) => check_header(&volume, &file, target)?.has_keyslot(),
+        (Some(copy), _) => Header::describe(&**copy)?.has_keyslot(),
+        (None, Some(_)) => true,
+    };
     for part in copy.parts() {
         sleep(give_way(&shared, || copy.settle(part))?.saturating_duration_since(Instant::now()));
     }
@@ -98,13 +108,36 @@ pub fn snapshot(
         .chain([file])
         .try_for_each(AtomicWriteFile::commit)
         .doing("cannot put the snapshot in place")?;
+    if !has_keyslot {
+        return Ok(Some(format!(
+            "{NO_KEYSLOT}, so the copy opens only with a header backup or the volume key"
+        )));
+    }
     let left_out = detached.filter(|_| header_target.is_none());
     Ok(left_out.map(|path| {
         format!("it opens only with the header {}; --header copies that too", path.display())
     }))
 }
 
+fn check_can_be_whole(record: &Record, shared: &Shared) -> Result<()> {
+    let shares_locks =
+        matches!(record.store, FileId::File { .. }) && network::local_locks(record.store).is_none();
+    if shared.flush_failed.load(Relaxed) {
+        let why = "a flush has failed, so the store may lack writes that were acknowledged";
+        return Err(Error::SnapshotUnsafe(why));
+    }
+    // Where hosts share locks, the turn to write tells instead.
+    if shared.is_client_away() && !shares_locks {
+        let why = "the volume's VM may be writing to the store from another host; take it there";
+        return Err(Error::SnapshotUnsafe(why));
+    }
+    Ok(())
+}
+
 fn check_absent(path: &Path) -> Result<()> {
+    if let Some(FileId::Block { .. }) = FileId::at(path) {
+        return Err(Error::TargetIsDevice(path.into()));
+    }
     path.symlink_metadata().map_or(Ok(()), |_| Err(Error::TargetExists(path.into())))
 }
 
@@ -138,9 +171,10 @@ fn replay_until(log: &mut WriteLogReader, copy: &StoreCopy, done: impl Fn() -> b
     }
 }
 
-fn check_header(volume: &VolumeInfo, copy: &File, path: &Path) -> Result<()> {
-    match Header::read(copy)?.fingerprints.contains(&volume.record.fingerprint) {
-        true => Ok(()),
+fn check_header(volume: &VolumeInfo, copy: &File, path: &Path) -> Result<Header> {
+    let header = Header::read(copy)?;
+    match header.fingerprints.contains(&volume.record.fingerprint) {
+        true => Ok(header),
         false => Err(Error::WrongHeader { path: path.into(), name: volume.name().clone() }),
     }
 }

@@ -2,8 +2,9 @@
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
+use super::lifecycle::Shutdown;
 use super::record::Record;
 
 pub(super) fn manages_us() -> bool {
@@ -13,6 +14,42 @@ pub(super) fn manages_us() -> bool {
 /// Tells a `Type=notify` unit that it has started.
 pub fn notify_ready() {
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
+}
+
+/// How far the host has got with shutting down. `None` if systemd does not answer.
+pub(super) fn shutdown() -> Option<Shutdown> {
+    if !manages_us() {
+        return Some(Shutdown::NotBegun);
+    }
+    // Process 1 becomes this program once it has no more units to stop.
+    if std::fs::read("/proc/1/comm").is_ok_and(|name| name.starts_with(b"systemd-shutdow")) {
+        return Some(Shutdown::AwaitsVolumes);
+    }
+    let mut list = Command::new("systemctl");
+    list.args(["list-jobs", "--no-legend", "--full"]).env("SYSTEMD_COLORS", "0");
+    let output = list.stdin(Stdio::null()).output().ok().filter(|it| it.status.success())?;
+    Some(shutdown_by_jobs(&String::from_utf8_lossy(&output.stdout)))
+}
+
+/// Each line has a job's number, unit, type and state.
+fn shutdown_by_jobs(list: &str) -> Shutdown {
+    let jobs = || {
+        list.lines().filter_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [_, unit, _, state] => Some((unit, state)),
+            _ => None,
+        })
+    };
+    let is_volume = |unit: &str| {
+        unit.starts_with("ublk-crypt@")
+            || unit.starts_with("ublk-crypt-") && unit.ends_with(".scope")
+    };
+    if !jobs().any(|(unit, _)| unit == "final.target") {
+        Shutdown::NotBegun
+    } else if jobs().any(|(unit, state)| state == "running" && !is_volume(unit)) {
+        Shutdown::StopsOthers
+    } else {
+        Shutdown::AwaitsVolumes
+    }
 }
 
 /// As `systemd-escape` does.
@@ -71,6 +108,17 @@ pub(super) fn scope_for(record: &Record) -> Command {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_shutdown_awaits_only_volumes_once_no_other_job_runs() {
+        let volumes =
+            "7 ublk-crypt@a.service stop running\n 8 ublk-crypt-b-12.scope stop running\n";
+        let ending = format!("{volumes}9 final.target start waiting\n10 srv.mount stop waiting\n");
+        let busy = format!("{ending}11 ublk-crypt-plugin.service stop running\n");
+        assert_eq!(shutdown_by_jobs(volumes), Shutdown::NotBegun);
+        assert_eq!(shutdown_by_jobs(&busy), Shutdown::StopsOthers);
+        assert_eq!(shutdown_by_jobs(&ending), Shutdown::AwaitsVolumes);
+    }
 
     #[test]
     fn paths_become_unit_names() {

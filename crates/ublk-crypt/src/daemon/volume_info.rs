@@ -87,7 +87,7 @@ impl VolumeInfo {
             }
             if self.server_alive && shared.awaiting_write_turn.load(Relaxed) {
                 reasons
-                    .push("I/O waits, because another volume is writing to the same store".into());
+                    .push("I/O waits, because another volume is writing to the same store, or its locks do not answer".into());
             }
             reasons.extend(Kind::ALL.iter().filter_map(|&kind| shared.describe_store_error(kind)));
             if shared.flush_failed.load(Relaxed) {

@@ -12,6 +12,7 @@ use axum::body::Bytes;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::{Json, Router};
+use listenfd::ListenFd;
 use nix::sys::stat::{Mode, umask};
 use serde_json::{Value, json};
 
@@ -22,15 +23,14 @@ use super::protocol::answer;
 use super::reconcile::Activity;
 use crate::daemon::{log, systemd};
 use crate::error::{IoContext, printable};
-use crate::sys::process::inherited_descriptor;
 use crate::volumes::private_folder;
 
 const RECONCILE_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Serves on the socket that systemd passes, or else on `socket`.
 pub fn serve(plugin: Plugin, socket: &Path) -> Result<()> {
-    let listener = match sd_notify::listen_fds()?.next() {
-        Some(number) => inherited_descriptor(number)?.into(),
+    let listener = match ListenFd::from_env().take_unix_listener(0)? {
+        Some(listener) => listener,
         None => listen(&std::path::absolute(socket)?)
             .doing(format_args!("cannot listen on {}", socket.display()))?,
     };

@@ -35,7 +35,7 @@ impl Deref for Endpoint {
 /// The endpoint that a user has asked for.
 #[derive(Clone, Debug)]
 pub enum EndpointSpec {
-    Ublk { id: Option<u32>, max_request: Option<u32>, recovery: bool },
+    Ublk { id: Option<u32>, max_request: Option<u32>, recovery: bool, in_mapper: bool },
     VhostUser(SocketSpec),
 }
 
@@ -60,13 +60,12 @@ impl EndpointSpec {
 
     pub fn create(&self, properties: Properties, tuning: &Tuning) -> Result<(Endpoint, Clients)> {
         match self {
-            &Self::Ublk { id, max_request, recovery } => {
+            &Self::Ublk { id, max_request, recovery, in_mapper } => {
                 let shape = Shape::plan(tuning.queues, tuning.depth, max_request)?;
                 ublk::check_driver()?;
-                Ok((
-                    Endpoint::Ublk(Disk::add(id, shape, properties, recovery)?),
-                    Clients::default(),
-                ))
+                let mut disk = Disk::add(id, shape, properties, recovery)?;
+                disk.in_mapper = in_mapper;
+                Ok((Endpoint::Ublk(disk), Clients::default()))
             }
             Self::VhostUser(socket) => {
                 Ok((Endpoint::VhostUser(socket.clone()), Clients::new(socket.listen()?)))

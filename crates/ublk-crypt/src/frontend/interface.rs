@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::error::Result;
 use super::properties::Properties;
+use super::stack::Stack;
 use super::tuning::Tuning;
 use super::vhost_user::{Clients, Reconfigure};
 use crate::queue::Queue;
@@ -138,6 +139,20 @@ pub trait Frontend: Sync {
 
     /// Hands the clients to `server`. It waits for as long as that takes, unless the server dies.
     fn attach(&self, server: &dyn Server, takeover: &Takeover<'_>) -> Result<()>;
+
+    /// Once the first server serves: the part of opening that waits for requests to be served, and
+    /// so may need a server to be replaced meanwhile.
+    fn finish_opening(&self) {}
+
+    /// Before a server is asked to stop. Returns whether it will be sent no more requests.
+    fn quiesce(&self) -> bool {
+        false
+    }
+
+    /// The host's block devices that depend on the volume.
+    fn stack(&self) -> Stack {
+        Stack::default()
+    }
 
     /// Tells the kernel of a larger size. [`Clients`] tell their own.
     fn resize(&self, _size: u64) -> Result<()> {

@@ -6,6 +6,8 @@ use crate::error::{Categorized, Category};
 pub enum Error {
     #[error("not a LUKS volume; check the path, or give its detached header with --header")]
     NotLuks,
+    #[error("not a LUKS volume: it has another signature ({0}); {advice}", advice = way_in(.0))]
+    OtherFormat(&'static str),
     #[error("the LUKS header is cut short; restore it with `cryptsetup luksHeaderRestore`")]
     Truncated,
     #[error("the LUKS header is damaged: {0}; restore it with `cryptsetup luksHeaderRestore`")]
@@ -22,9 +24,13 @@ pub enum Error {
         None => "no keyslot is usable; name one with --key-slot, or use --volume-key-file".into(),
     })]
     NoKeyslot(Option<u32>),
-    #[error("no key available with this passphrase{}",
-        .skipped.as_ref().map(|reason| format!(" (not tried: {reason})")).unwrap_or_default())]
-    WrongPassphrase { skipped: Option<String> },
+    #[error("no key available with this passphrase{}{}",
+        .skipped.as_ref().map(|reason| format!(" (not tried: {reason})")).unwrap_or_default(),
+        .damaged.map(|id| format!(
+            ", and keyslot {id} is damaged: part of it has been overwritten. If this is its passphrase, \
+             use another, or restore the header with `cryptsetup luksHeaderRestore`"
+        )).unwrap_or_default())]
+    WrongPassphrase { skipped: Option<String>, damaged: Option<u32> },
     #[error("the volume key does not match the volume")]
     WrongVolumeKey,
     #[error(
@@ -34,6 +40,16 @@ pub enum Error {
     Memory { needed_mib: u64 },
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+fn way_in(format: &str) -> &'static str {
+    match format {
+        "GPT" => {
+            "name the partition that holds the volume, for an image after `losetup --partscan`"
+        }
+        "qcow2" => "if the volume is inside, convert it with `qemu-img convert -O raw`",
+        _ => "check the path",
+    }
 }
 
 impl Categorized for Error {

@@ -79,6 +79,11 @@ impl Header {
         self.keyslots.iter().find(|slot| slot.bound).map(|slot| slot.key_size)
     }
 
+    /// Whether any passphrase or token can open the data.
+    pub fn has_keyslot(&self) -> bool {
+        self.keyslots.iter().any(|slot| slot.bound)
+    }
+
     pub fn check_supported(&self) -> Result<&Digest, Error> {
         match (&self.refusal, &self.digest) {
             (Some(reason), _) => Err(Error::Unsupported(reason.clone())),

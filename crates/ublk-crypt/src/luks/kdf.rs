@@ -1,14 +1,13 @@
 //! Key derivation, within limits that keep a forged header from using up time or memory.
 
-use std::path::Path;
-use std::{fmt, fs, io, slice, thread};
+use std::{fmt, io, slice, thread};
 
 use argon2::{Algorithm, Argon2, Block, Params, Version};
 
 use super::error::Error;
 use super::hash::Hash;
 use crate::secret::{Secret, THREAD_STACK, on_locked_stack};
-use crate::sys::meminfo::Meminfo;
+use crate::sys::memory::MemoryGauge;
 
 const MAX_ITERATIONS: u32 = 1 << 29;
 const MAX_MEMORY_KIB: u32 = 16 << 20;
@@ -54,6 +53,14 @@ impl Kdf {
         Ok(Self::Argon2 { algorithm, params, salt })
     }
 
+    /// The bytes of work memory that it needs.
+    pub fn memory(&self) -> u64 {
+        match self {
+            Self::Pbkdf2 { .. } => 0,
+            Self::Argon2 { params, .. } => (params.block_count() * Block::SIZE) as u64,
+        }
+    }
+
     /// The caller provides a locked stack.
     pub(super) fn derive(&self, password: &[u8], len: usize) -> Result<Secret, Error> {
         let mut key = Secret::zeroed(len)?;
@@ -93,7 +100,7 @@ fn run_argon2(argon2: &Argon2, password: &[u8], salt: &[u8], key: &mut [u8]) -> 
     let bytes = count * Block::SIZE;
     let starved = || Error::Memory { needed_mib: bytes.div_ceil(1 << 20) as u64 };
     // The kernel would grant the mapping, and then kill something to fill it.
-    if bytes as u64 > available_memory() {
+    if MemoryGauge::open().attainable().is_some_and(|most| bytes as u64 > most) {
         return Err(starved());
     }
     let mut memory = Secret::zeroed(bytes).map_err(|_| starved())?;
@@ -118,19 +125,4 @@ fn run_argon2(argon2: &Argon2, password: &[u8], salt: &[u8], key: &mut [u8]) -> 
         })
         .map_err(io::Error::other)?
         .map_err(|error| Error::Unsupported(invalid_argon2(error)))
-}
-
-/// The least of what the system has free and what this process's control groups allow.
-fn available_memory() -> u64 {
-    let field = |path: &Path, prefix: &str| {
-        let text = fs::read_to_string(path).ok()?;
-        text.lines().find_map(|line| Some(line.strip_prefix(prefix)?.trim().to_owned()))
-    };
-    let free = Meminfo::open().ok().and_then(|it| it.available()).unwrap_or(u64::MAX);
-    let group = field("/proc/self/cgroup".as_ref(), "0::/").unwrap_or_default();
-    Path::new(&group)
-        .ancestors()
-        .filter_map(|group| field(&Path::new("/sys/fs/cgroup").join(group).join("memory.max"), ""))
-        .filter_map(|limit| limit.parse().ok())
-        .fold(free, u64::min)
 }

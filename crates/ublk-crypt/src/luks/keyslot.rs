@@ -110,6 +110,16 @@ impl Recipe {
         self.material = source.bytes(self.area_offset, self.stripes.stored_size())?;
         Ok(())
     }
+
+    /// The stripes are ciphertext, in which a sector has about 221 different bytes. By chance it
+    /// never has fewer than half of the 256, as zeros, text and most metadata do.
+    fn looks_overwritten(&self) -> bool {
+        self.material.chunks_exact(SECTOR).any(|sector| {
+            let mut seen = [false; 256];
+            sector.iter().for_each(|&byte| seen[usize::from(byte)] = true);
+            seen.iter().filter(|&&seen| seen).count() < 128
+        })
+    }
 }
 
 impl Keyslot {
@@ -145,8 +155,10 @@ pub fn unlock(
             Err(error) => return Err(error),
         }
     }
+    let damaged =
+        slots.iter().find(|slot| slot.recipe.as_ref().is_ok_and(Recipe::looks_overwritten));
     Err(starved.unwrap_or(match skipped {
         Some(reason) if !tried => Error::Unsupported(reason),
-        skipped => Error::WrongPassphrase { skipped },
+        skipped => Error::WrongPassphrase { skipped, damaged: damaged.map(|slot| slot.id) },
     }))
 }

@@ -3,14 +3,17 @@
 use super::error::Error;
 use super::header::Header;
 use super::source::{MAGIC, Source};
-use super::{v1, v2};
+use super::{signatures, v1, v2};
 
 impl Header {
     /// Reads the description, but not the keyslots' contents.
     pub fn describe(source: &dyn Source) -> Result<Self, Error> {
         let mut header = match source.bytes(0, 8) {
             Ok(start) if start[..6] == *MAGIC && start[6..] == [0, 1] => v1::read(source)?,
-            Ok(_) => v2::read(source)?,
+            Ok(_) => v2::read(source).map_err(|error| match error {
+                Error::NotLuks => signatures::find(source).map_or(error, Error::OtherFormat),
+                _ => error,
+            })?,
             Err(Error::Truncated) => return Err(Error::NotLuks),
             Err(error) => return Err(error),
         };

@@ -1,5 +1,6 @@
 //! A key that is known to be a volume's. There is no way to make, or change, any other.
 
+use std::io;
 use std::ops::Deref;
 
 use hmac::{Hmac, KeyInit, Mac};
@@ -16,14 +17,23 @@ pub struct VolumeKey {
     checksum: KeyChecksum,
 }
 
+fn authenticate(key: &[u8], message: &[u8]) -> io::Result<[u8; 32]> {
+    on_locked_stack(|| {
+        let mac = Hmac::<Sha256>::new_from_slice(key).expect("HMAC takes any length");
+        mac.chain_update(message).finalize().into_bytes().into()
+    })
+}
+
 impl VolumeKey {
     /// For a key that has just matched the digest whose value is `fingerprint`.
     pub(super) fn matching(bytes: Secret, fingerprint: &[u8]) -> Result<Self, Error> {
-        let checksum = on_locked_stack(|| {
-            let mac = Hmac::<Sha256>::new_from_slice(&bytes).expect("HMAC takes any length");
-            mac.chain_update(fingerprint).chain_update([bytes.len() as u8]).finalize().into_bytes()
-        })?;
-        Ok(Self { bytes, checksum: checksum.into() })
+        let checksum = authenticate(&bytes, &[fingerprint, &[bytes.len() as u8]].concat())?;
+        Ok(Self { bytes, checksum })
+    }
+
+    /// The HMAC-SHA256 of `message` under this key.
+    pub fn authenticate(&self, message: &[u8]) -> io::Result<[u8; 32]> {
+        authenticate(&self.bytes, message)
     }
 
     /// For a key that another of our processes has checked, and has sent with its checksum.

@@ -1,18 +1,13 @@
-//! Requests that carry no data: flush and discard.
+//! Flushes.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use nix::errno::Errno;
-use nix::fcntl::{FallocateFlags, fallocate};
 
 use super::request::{Outcome, Tag};
 use super::ring::{Operation, RETRY_TIMER, Ring, was_not_tried};
-use super::state::{DISCARD, FLUSH, FLUSH_RETRY, Queue};
-use crate::sys::file::{FileId, discard_blocks};
-use crate::volume::{Access, Change, Kind};
-
-const PUNCH: FallocateFlags =
-    FallocateFlags::FALLOC_FL_PUNCH_HOLE.union(FallocateFlags::FALLOC_FL_KEEP_SIZE);
+use super::state::{FLUSH, FLUSH_RETRY, Queue};
+use crate::volume::{Access, Kind};
 
 impl<R: Ring> Queue<'_, R> {
     pub(super) fn start_flush(&mut self, tag: Tag) {
@@ -55,55 +50,5 @@ impl<R: Ring> Queue<'_, R> {
             self.finish(tag, outcome);
         }
         self.run_next_flush();
-    }
-
-    /// The part of the request that the store can discard, as an offset and a length.
-    fn discard_range(&self, tag: Tag) -> (u64, u64) {
-        let job = &self.jobs[usize::from(tag)];
-        let start = job.next.in_store(self.volume);
-        let end = start + job.request.len;
-        match (self.volume.store.id, self.config.access) {
-            // Without O_DIRECT, the device's blocks may be larger than the request's alignment.
-            (FileId::Block { .. }, Access::Buffered) => {
-                let block = self.volume.direct_alignment.map_or(4096, u64::from);
-                let start = start.next_multiple_of(block);
-                (start, (end - end % block).saturating_sub(start))
-            }
-            _ => (start, job.request.len),
-        }
-    }
-
-    pub(super) fn start_discard(&mut self, tag: Tag) {
-        let (start, len) = self.discard_range(tag);
-        if len == 0 {
-            return self.finish(tag, Ok(()));
-        }
-        self.jobs[usize::from(tag)].timing.sent_to_store();
-        let operation = match self.volume.store.id {
-            FileId::File { .. } if self.config.access == Access::Inline => {
-                let outcome = fallocate(&self.store, PUNCH, start as i64, len as i64);
-                return self.discard_completed(tag, outcome);
-            }
-            FileId::File { .. } => Operation::PunchHole { start, len },
-            FileId::Block { .. } => Operation::DiscardBlocks { start, len },
-        };
-        // SAFETY: the operation has no memory.
-        unsafe { self.ring.start(DISCARD | u64::from(tag), operation) };
-    }
-
-    pub(super) fn discard_completed(&mut self, tag: Tag, outcome: Outcome) {
-        let (start, len) = self.discard_range(tag);
-        let outcome = match (outcome, self.volume.store.id) {
-            // Older kernels lack the ring command, and it gives up on ranges that would block.
-            (Err(Errno::EOPNOTSUPP | Errno::EAGAIN), FileId::Block { .. }) => {
-                discard_blocks(&self.store, start, len)
-            }
-            _ => outcome,
-        };
-        self.jobs[usize::from(tag)].timing.back_from_store();
-        if outcome.is_ok() {
-            self.volume.write_log.record(&self.volume.shared, start, Change::Discarded(len));
-        }
-        self.finish(tag, outcome);
     }
 }

@@ -7,10 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::backlog::LONG;
 use super::job::Job;
-use super::request::Tag;
+use super::request::{Op, Tag};
 use super::ring::Ring;
 use super::sharing::{MOST_ADOPTED, Peer};
 use super::state::{INBOX, Queue};
+use crate::volume::LastWrite;
 
 /// With this much waiting for its cipher, a thread is behind by more than it takes to wake another.
 const BEHIND_BYTES: u64 = 256 << 10;
@@ -74,9 +75,8 @@ impl<'a, R: Ring> Queue<'a, R> {
     }
 
     fn hand_off(&mut self, tag: Tag, helper: &Peer, most: usize) -> bool {
-        let (job, origin) = (&mut self.jobs[usize::from(tag)], Some((self.config.index, tag)));
-        let absent = Job { busy: true, ..Job::default() };
-        let accepted = helper.offer(most, || Job { origin, ..std::mem::replace(job, absent) });
+        let job = &mut self.jobs[usize::from(tag)];
+        let accepted = helper.offer(most, || job.take_for_another(self.config.index, tag));
         self.handed_off += usize::from(accepted);
         accepted
     }
@@ -99,6 +99,9 @@ impl<'a, R: Ring> Queue<'a, R> {
 
     fn take_back(&mut self, tag: Tag, job: Job) {
         let outcome = job.error.map_or(Ok(()), Err);
+        if job.request.op == Op::Discard {
+            self.counters.set_last_write(LastWrite::Undefined);
+        }
         self.jobs[usize::from(tag)] = Job { origin: None, ..job };
         self.handed_off -= 1;
         self.report(tag, outcome);

@@ -27,6 +27,12 @@ pub(super) struct Job {
 unsafe impl Send for Job {}
 
 impl Job {
+    /// Moves the request out, for another thread to serve. Its tag in `queue` stays busy.
+    pub fn take_for_another(&mut self, queue: usize, tag: Tag) -> Self {
+        let absent = Self { busy: true, ..Self::default() };
+        Self { origin: Some((queue, tag)), ..std::mem::replace(self, absent) }
+    }
+
     /// Whether ciphering it takes longer than a system call.
     #[inline(always)]
     pub fn is_long(&self) -> bool {

@@ -10,6 +10,8 @@
 
 mod backlog;
 mod buffers;
+mod discard;
+mod discarder;
 mod error;
 #[cfg(test)]
 mod fake_store;
@@ -32,6 +34,7 @@ mod timing;
 mod uring;
 
 pub use backlog::{LONG, Transfers};
+pub use discarder::{Discarder, serve_discards};
 pub use error::Error;
 pub use plaintext::Plaintext;
 pub use request::{Op, Outcome, Request, SECTOR, Tag, is_out_of_space};

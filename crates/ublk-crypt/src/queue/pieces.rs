@@ -14,7 +14,7 @@ use super::request::{DataOffset, Op, Outcome, Tag, is_out_of_space};
 use super::ring::{Operation, RETRY_DELAY, RETRY_TIMER, Ring, Transfer, was_not_tried};
 use super::scatter::Span;
 use super::state::{PIECE, PIECE_RETRY, Piece, Queue};
-use crate::volume::{Access, Change, Volume};
+use crate::volume::{Access, Change, LastWrite, Volume};
 
 impl<R: Ring> Queue<'_, R> {
     #[inline(always)]
@@ -160,8 +160,16 @@ impl<R: Ring> Queue<'_, R> {
                     plaintext.cipher::<false>(in_plaintext, cipher, offset.for_cipher(), data)
                 });
             }
-            Ok(()) => write_log.record(shared, offset.in_store(self.volume), Change::Written(data)),
+            Ok(()) => {
+                let position = offset.in_store(self.volume);
+                let first_bytes = *data.first_chunk().expect("a piece has a sector");
+                self.counters.set_last_write(LastWrite::Landed { position, first_bytes });
+                write_log.record(shared, position, Change::Written(data));
+            }
             Err(error) => {
+                if request.op != Op::Read {
+                    self.counters.set_last_write(LastWrite::Undefined);
+                }
                 shared.note_store_error(request.op.kind(), error);
                 // A synchronous write includes a flush, which may be what failed.
                 let flushes = request.op != Op::Read && self.config.access == Access::Direct;

@@ -37,7 +37,7 @@ pub enum Operation {
     Transfer(Transfer),
     Flush,
     PunchHole { start: u64, len: u64 },
-    DiscardBlocks { start: u64, len: u64 },
+    DiscardBlocks { start: u64, len: u64, may_block: bool },
     Populate(Span),
 }
 
@@ -67,7 +67,7 @@ pub trait Ring {
 
     fn unregister(&mut self, chunk: u8);
 
-    /// The bytes that the machine could give us while no disk writes anything, if that matters.
+    /// The bytes that we could be given while no disk writes anything, if that matters.
     fn spare_memory(&self) -> Option<u64>;
 
     /// Submits what is queued and collects what has completed, with no system call if neither.

@@ -76,6 +76,11 @@ impl Peer {
     /// Returns a job that `helper` has finished.
     pub fn hand_back(&self, helper: &Self, job: Job) {
         helper.inbox().adopted -= 1;
+        self.return_job(job);
+    }
+
+    /// Returns one of this queue's own jobs, which has been served elsewhere.
+    pub fn return_job(&self, job: Job) {
         self.deliver(self.inbox(), job);
     }
 

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::backlog::Backlog;
 use super::buffers::{Buffer, Buffers};
+use super::discarder::Discarder;
 use super::job::Job;
 use super::plaintext::Position;
 use super::request::{DataOffset, Outcome, Tag};
@@ -25,6 +26,8 @@ pub(super) const FLUSH_RETRY: u64 = 5 << 32;
 pub(super) const LOAN: u64 = 6 << 32;
 pub(super) const LOAN_REVIEW: u64 = 7 << 32;
 pub(super) const INBOX: u64 = 8 << 32;
+pub(super) const BLOCKING_DISCARD: u64 = 9 << 32;
+pub(super) const DISCARD_RETRY: u64 = 10 << 32;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
@@ -59,6 +62,7 @@ pub struct Queue<'a, R: Ring = Uring> {
     pub(super) long_unfinished: usize,
     pub(super) handed_off: usize,
     pub(super) shares_short_requests: bool,
+    pub(super) discarder: Option<Discarder>,
     pub(super) arrivals: Vec<Job>,
     pub(super) loans_on_the_way: u8,
     pub(super) review_planned: bool,

@@ -11,6 +11,7 @@ use nix::errno::Errno;
 
 use super::backlog::Backlog;
 use super::buffers::Buffers;
+use super::discarder::Discarder;
 use super::error::Error;
 use super::job::Job;
 use super::plaintext::Plaintext;
@@ -20,7 +21,7 @@ use super::sharing::{MOST_ADOPTED, Sharing};
 use super::state::*;
 use super::uring::Uring;
 use crate::error::IoContext;
-use crate::volume::{Access, Volume};
+use crate::volume::{Access, State, Volume};
 
 /// What all of a volume's queues together may borrow, and the most for one.
 const LOAN_BUDGET: usize = 32 << 20;
@@ -128,6 +129,7 @@ impl<'a, R: Ring> Queue<'a, R> {
             long_unfinished: 0,
             handed_off: 0,
             shares_short_requests: false,
+            discarder: None,
             arrivals: Vec::new(),
             loans_on_the_way: 0,
             review_planned: false,
@@ -139,9 +141,23 @@ impl<'a, R: Ring> Queue<'a, R> {
     /// hold it only once the fence has been passed, and let go only once it [`is_idle`](Self::is_idle)
     /// after [`stop_helping`](Self::stop_helping).
     pub fn hold_fence(&self, hold: bool) -> io::Result<()> {
-        self.volume.store.hold_fence(&self.store, hold)?;
+        let Volume { store, shared, is_claim_leased, .. } = self.volume;
+        store.hold_fence(&self.store, hold)?;
+        // If the lease lapses from now on, the fence goes with it, and the kernel fails our writes.
+        if hold && *is_claim_leased && store.has_lost_claim(&self.store) {
+            shared.halted.store(true, Relaxed);
+        }
         self.as_peer().set_open(hold);
         Ok(())
+    }
+
+    pub fn shared(&self) -> &'a State {
+        &self.volume.shared
+    }
+
+    /// Without this, a discard that the ring cannot do fails.
+    pub fn send_blocking_discards_to(&mut self, discarder: Discarder) {
+        self.discarder = Some(discarder);
     }
 
     pub fn stop_helping(&self) {
@@ -259,8 +275,10 @@ impl<'a, R: Ring> Queue<'a, R> {
     fn other_completed(&mut self, kind: u64, index: u16, outcome: Outcome, more: bool) {
         match kind {
             FLUSH => self.flush_completed(outcome),
-            DISCARD => self.discard_completed(index, outcome),
+            DISCARD => self.discard_completed(index, outcome, false),
+            BLOCKING_DISCARD => self.discard_completed(index, outcome, true),
             PIECE_RETRY => self.queue_transfer(index),
+            DISCARD_RETRY => self.send_discard(index, true),
             FLUSH_RETRY => self.send_flush(),
             LOAN => self.loan_arrived(index as u8, outcome.is_ok()),
             LOAN_REVIEW => self.review_loans(),

@@ -28,6 +28,7 @@ fn volume() -> Volume {
     let shared = Shared::private().unwrap();
     shared.size.store(SIZE as u64, std::sync::atomic::Ordering::Relaxed);
     Volume {
+        is_claim_leased: false,
         store: Store::claim(file.path(), false).unwrap(),
         geometry: Geometry {
             data_offset: HEADER as u64,

@@ -3,6 +3,7 @@
 use std::io;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::sync::OnceLock;
 
 use io_uring::register::Restriction;
 use io_uring::squeue::{Entry, Flags};
@@ -11,7 +12,10 @@ use io_uring::{IoUring, cqueue, opcode, types};
 use super::error::Error;
 use super::ring::{Completion, Operation, Ring, Transfer};
 use super::scatter::Span;
-use crate::sys::meminfo::Meminfo;
+use crate::sys::memory::MemoryGauge;
+
+/// One for all of a server's rings, since it holds several descriptors.
+static MEMORY: OnceLock<MemoryGauge> = OnceLock::new();
 
 /// The ring's registered files.
 const STORE_FILE: types::Fixed = types::Fixed(0);
@@ -42,7 +46,7 @@ pub struct Uring {
     ring: ManuallyDrop<IoUring>,
     enter_flags: u32,
     registers_buffers: bool,
-    meminfo: Option<Meminfo>,
+    memory: Option<&'static MemoryGauge>,
     pub(super) closes_with_process: bool,
 }
 
@@ -74,8 +78,7 @@ impl Uring {
             ring: ManuallyDrop::new(ring),
             enter_flags: ENTER_GETEVENTS | no_iowait,
             registers_buffers: chunks.is_some(),
-            // A unit's ProcSubset= hides it.
-            meminfo: chunks.and_then(|_| Meminfo::open().ok()),
+            memory: chunks.map(|_| MEMORY.get_or_init(MemoryGauge::open)),
             closes_with_process: false,
         })
     }
@@ -140,8 +143,13 @@ impl Uring {
                 opcode::Write::new(STORE_FILE, start, len).offset(position).rw_flags(flags).build()
             }
         };
-        entry.flags(if transfer.may_block { Flags::ASYNC } else { Flags::empty() })
+        entry.flags(on_kernel_worker(transfer.may_block))
     }
+}
+
+#[inline(always)]
+fn on_kernel_worker(wanted: bool) -> Flags {
+    if wanted { Flags::ASYNC } else { Flags::empty() }
 }
 
 impl Ring for Uring {
@@ -155,11 +163,12 @@ impl Ring for Uring {
             Operation::PunchHole { start, len } => {
                 opcode::Fallocate::new(STORE_FILE, len).offset(start).mode(PUNCH_HOLE).build()
             }
-            Operation::DiscardBlocks { start, len } => {
+            Operation::DiscardBlocks { start, len, may_block } => {
                 opcode::UringCmd16::new(STORE_FILE, BLOCK_URING_CMD_DISCARD)
                     .addr(Some(start))
                     .cmd(u128::from(len).to_le_bytes())
                     .build()
+                    .flags(on_kernel_worker(may_block))
             }
             Operation::Populate(Span { start, len }) => {
                 opcode::Madvise::new(start.cast(), len as _, libc::MADV_POPULATE_WRITE).build()
@@ -200,7 +209,7 @@ impl Ring for Uring {
     }
 
     fn spare_memory(&self) -> Option<u64> {
-        self.meminfo.as_ref()?.available_without_writeback()
+        self.memory?.spare()
     }
 
     #[inline(always)]

@@ -24,6 +24,21 @@ pub fn find(description: &str) -> io::Result<Key> {
         .map_err(io::Error::other)
 }
 
+/// Adds to a list of answers that zero bytes separate, as systemd keeps them in the user's keyring.
+pub fn remember(description: &str, answer: &[u8], seconds: usize) -> io::Result<()> {
+    let known = read(description).or_else(|_| Secret::zeroed(0))?;
+    if known.split(|&byte| byte == 0).any(|it| it == answer) {
+        return Ok(());
+    }
+    let start = known.len() + usize::from(!known.is_empty());
+    let mut list = Secret::zeroed(start + answer.len())?;
+    list[..known.len()].copy_from_slice(&known);
+    list[start..].copy_from_slice(answer);
+    let users = KeyRing::from_special_id(KeyRingIdentifier::User, true);
+    let added = users.and_then(|ring| ring.add_key(description, &*list)?.set_timeout(seconds));
+    added.map_err(io::Error::other)
+}
+
 pub fn read(description: &str) -> io::Result<Secret> {
     let mut secret = Secret::zeroed(LARGEST)?;
     let key = find(description)?;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::str::FromStr;
-use std::{fmt, fs};
+use std::{fmt, fs, io};
 
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
@@ -22,14 +22,24 @@ impl Cpus {
         text.ok().and_then(|text| text.parse().ok()).unwrap_or_default()
     }
 
+    /// Those that are online, or may be again. A thread that was kept off the others would stay off.
+    pub fn usable() -> Self {
+        let smt = fs::read_to_string("/sys/devices/system/cpu/smt/control").unwrap_or_default();
+        // With SMT turned off, half of those that are present are not coming back.
+        Self::of_system(if smt.ends_with("off\n") { "online" } else { "present" })
+    }
+
+    /// This thread's affinity. Unlike `sched_getaffinity`, it includes CPUs that are offline.
+    pub fn affinity() -> io::Result<Self> {
+        let status = fs::read_to_string("/proc/thread-self/status")?;
+        let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
+        let allowed: Self = list.unwrap_or_default().parse().map_err(io::Error::other)?;
+        Ok(allowed.narrowed_to(&Self::usable()))
+    }
+
     /// The inherited affinity, less isolated CPUs unless it names nothing else.
-    pub fn inherited() -> nix::Result<Self> {
-        let mut mask = Self::default().mask();
-        // SAFETY: the call writes no more than the size that it is given.
-        Errno::result(unsafe {
-            libc::sched_getaffinity(0, size_of::<CpuMask>(), mask.as_mut_ptr().cast())
-        })?;
-        let allowed = Self::from_mask(&mask);
+    pub fn inherited() -> io::Result<Self> {
+        let allowed = Self::affinity()?;
         Ok(allowed.narrowed_to(&Self(&allowed.0 - &Self::of_system("isolated").0)))
     }
 

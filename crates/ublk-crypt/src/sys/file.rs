@@ -221,6 +221,7 @@ fn sync_range(file: &File, offset: u64, len: u64, flags: libc::c_uint) -> io::Re
 
 pub const BLKDISCARD: libc::Ioctl = 0x1277;
 const BLKROGET: libc::Ioctl = 0x125e;
+const BLKRRPART: libc::Ioctl = 0x125f;
 const BLKFLSBUF: libc::Ioctl = 0x1261;
 
 pub fn discard_blocks(device: &File, offset: u64, len: u64) -> nix::Result<()> {
@@ -254,6 +255,17 @@ pub fn sync_block_device(device: &File) -> io::Result<()> {
     // SAFETY: the request takes no argument.
     Errno::result(unsafe { libc::ioctl(device.as_raw_fd(), BLKFLSBUF, 0) })?;
     device.sync_all()
+}
+
+pub fn scan_partitions(disk: &File) -> io::Result<()> {
+    // SAFETY: the request takes no argument.
+    Ok(Errno::result(unsafe { libc::ioctl(disk.as_raw_fd(), BLKRRPART, 0) }).map(drop)?)
+}
+
+/// Keeps all of a file in memory, and out of swap, for as long as the result lives.
+pub fn pin_in_memory(file: &File) -> io::Result<memmap2::MmapRaw> {
+    let mapping = memmap2::MmapRaw::map_raw(file)?;
+    mapping.lock().map(|()| mapping)
 }
 
 /// Btrfs would need new space for every overwrite of an empty file without this. Others refuse it.

@@ -1,13 +1,16 @@
 //! Safe forms of the system calls that the standard library and `nix` lack.
 
+pub mod control_group;
 pub mod cpus;
 mod descriptor;
+pub mod device_filter;
 pub mod file;
-pub mod meminfo;
+pub mod memory;
 pub mod mounts;
 pub mod output;
 mod path;
 pub mod process;
+pub mod truncation;
 mod wait;
 
 pub use descriptor::{Fd, receive_exact, send_all, with_descriptors};

@@ -16,6 +16,8 @@ pub struct Mount {
     pub mount_point: PathBuf,
     pub filesystem: String,
     pub source: PathBuf,
+    /// The filesystem's, and not the mount's.
+    pub options: Vec<String>,
 }
 
 impl Mount {
@@ -28,7 +30,8 @@ impl Mount {
     fn parse(line: &[u8]) -> Option<Self> {
         let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
         let [id, _, device, root, mount_point, rest @ ..] = &fields[..] else { return None };
-        let [_, filesystem, source, ..] = rest[rest.iter().position(|it| it == b"-")?..] else {
+        let [_, filesystem, source, options, ..] = rest[rest.iter().position(|it| it == b"-")?..]
+        else {
             return None;
         };
         let (major, minor) = str::from_utf8(device).ok()?.split_once(':')?;
@@ -39,6 +42,7 @@ impl Mount {
             mount_point: unescape_octal(mount_point).into(),
             filesystem: String::from_utf8_lossy(filesystem).into_owned(),
             source: unescape_octal(source).into(),
+            options: String::from_utf8_lossy(options).split(',').map(String::from).collect(),
         })
     }
 
@@ -55,7 +59,7 @@ mod tests {
 
     #[test]
     fn optional_fields_and_escapes_are_read() {
-        let line = br"36 35 98:1 /a\040b /mnt/c\134d rw master:1 shared:2 - ext4 /dev/root rw";
+        let line = br"36 35 98:1 /a\040b /mnt/c\134d rw master:1 shared:2 - ext4 /dev/root rw,a=b";
         let expected = Mount {
             id: 36,
             device: makedev(98, 1),
@@ -63,6 +67,7 @@ mod tests {
             mount_point: r"/mnt/c\d".into(),
             filesystem: "ext4".into(),
             source: "/dev/root".into(),
+            options: vec!["rw".into(), "a=b".into()],
         };
         assert_eq!(Mount::parse(line), Some(expected));
     }

@@ -2,11 +2,14 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
+use std::sync::Mutex;
+use std::thread;
 use std::time::Duration;
 
 use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -105,12 +108,49 @@ pub fn sleeps_of_this_thread() -> u64 {
     getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |usage| usage.voluntary_context_switches() as u64)
 }
 
-/// Takes ownership of a descriptor that the parent left open and named in an argument.
+/// Takes ownership of a descriptor that the parent left open and named, and refuses any other.
+///
+/// Whatever this program opens is closed on exec, and whatever it inherited is not. Taking a
+/// descriptor sets that flag, so none can get a second owner.
 pub fn inherited_descriptor(number: i32) -> io::Result<OwnedFd> {
-    // SAFETY: the call takes only integers, and proves that the descriptor is open.
-    Errno::result(unsafe { libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC) })?;
-    // SAFETY: the caller asks once, before it opens anything that could have this number.
-    Ok(unsafe { OwnedFd::from_raw_fd(number) })
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock();
+    // SAFETY: the call takes only integers, and changes nothing.
+    let flags = unsafe { libc::fcntl(number, libc::F_GETFD) };
+    if number <= libc::STDERR_FILENO || flags != 0 {
+        return Err(io::Error::other(format!(
+            "descriptor {number} was not passed to this program"
+        )));
+    }
+    // SAFETY: it is open, and is neither a standard descriptor nor one that has an owner.
+    let descriptor = unsafe { OwnedFd::from_raw_fd(number) };
+    fcntl(&descriptor, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
+    Ok(descriptor)
+}
+
+/// Runs `call` on a thread that has no descriptor but `file`, or on this one if none can be had.
+///
+/// A thread that waits for a disk cannot be killed. If it shared our descriptors, then a process that
+/// was killed meanwhile would keep its locks and sockets, and nobody could take its place.
+pub fn without_other_descriptors(file: &File, call: fn(&File) -> io::Result<()>) -> io::Result<()> {
+    let alone = || {
+        let kept = file.as_raw_fd() as u32;
+        // SAFETY: the first call gives this thread a table of its own, so no other thread loses a
+        // descriptor. `call` captures nothing, and the thread ends when it returns.
+        unsafe {
+            let flags = libc::CLOSE_RANGE_UNSHARE;
+            if libc::syscall(libc::SYS_close_range, kept + 1, u32::MAX, flags) == 0 && kept > 3 {
+                libc::syscall(libc::SYS_close_range, 3, kept - 1, 0);
+            }
+        }
+        call(file)
+    };
+    thread::scope(|scope| {
+        match thread::Builder::new().stack_size(64 << 10).spawn_scoped(scope, alone) {
+            Ok(thread) => thread.join().expect("the call does not panic"),
+            Err(_) => call(file),
+        }
+    })
 }
 
 /// Keeps what our own parent left open, such as a pipe that it waits on, from reaching a daemon.
@@ -127,4 +167,22 @@ pub fn has_own_pid_namespace() -> bool {
 
 pub fn page_size() -> usize {
     sysconf(SysconfVar::PAGE_SIZE).ok().flatten().expect("Linux has a page size") as usize
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::IntoRawFd;
+
+    use super::*;
+
+    #[test]
+    fn only_a_descriptor_that_has_no_owner_is_taken() {
+        let own = File::open("/dev/null").unwrap();
+        for number in [-1, 0, 2, own.as_raw_fd(), i32::MAX] {
+            assert!(inherited_descriptor(number).is_err(), "{number}");
+        }
+        let inherited = nix::unistd::dup(&own).unwrap().into_raw_fd();
+        let _taken = inherited_descriptor(inherited).unwrap();
+        assert!(inherited_descriptor(inherited).is_err());
+    }
 }

@@ -6,20 +6,24 @@ use std::os::unix::fs::DirBuilderExt;
 
 use super::error::{Error, Result};
 use super::prompt::Prompt;
+use super::reservation::Reservation;
 use crate::luks::{self, Keyslot, VolumeKey};
 use crate::volume::LOCK_DIRECTORY;
 
 pub(super) struct Keyslots<'a> {
     /// In the order to try them.
     pub slots: Vec<&'a Keyslot>,
-    /// Other volumes are being unlocked too.
+    /// Also with cryptsetup, and however much memory there is.
     pub take_turns: bool,
 }
 
 impl Keyslots<'_> {
     pub fn open(&self, passphrase: &[u8], prompt: &dyn Prompt) -> Result<VolumeKey> {
-        // Only root can take the lock, and going without it risks no data.
+        // Not every user can take these locks, and going without them risks no data.
         let _turn = self.take_turns.then(wait_for_turn);
+        let recipes = self.slots.iter().flat_map(|slot| &slot.recipe);
+        let memory = recipes.map(|recipe| recipe.kdf.memory()).max().filter(|&bytes| bytes > 0);
+        let _reservation = memory.map(Reservation::wait_for);
         luks::unlock(&self.slots, passphrase, prompt.progress()).map_err(|source| match source {
             luks::Error::WrongPassphrase { .. } => {
                 Error::WrongPassphrase { source, hint: hint(passphrase) }

@@ -8,7 +8,9 @@ mod keyslots;
 mod plugins;
 mod policy;
 mod prompt;
+mod reservation;
 mod tokens;
+mod tpm;
 
 pub use credential::read_credential;
 pub use error::Error;

@@ -6,7 +6,7 @@
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 use std::ptr::{null, null_mut};
 
@@ -14,7 +14,7 @@ use libloading::Library;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::unistd::dup2_stdout;
+use nix::unistd::{dup2_stderr, dup2_stdout};
 
 use crate::error::IoContext;
 use crate::luks::{Header, Token};
@@ -61,6 +61,7 @@ struct Functions {
         *mut c_void,
         *mut Handle,
     ) -> c_int,
+    token_status: unsafe extern "C" fn(Handle, c_int, *mut *const c_char) -> c_int,
     context_free: unsafe extern "C" fn(Handle),
     volume_key_get: unsafe extern "C" fn(Handle, c_int, *mut u8, *mut usize, Handle) -> c_int,
 }
@@ -77,6 +78,7 @@ impl Functions {
                 load: *library.get(b"crypt_load")?,
                 free: *library.get(b"crypt_free")?,
                 context_by_token: *library.get(b"crypt_keyslot_context_init_by_token")?,
+                token_status: *library.get(b"crypt_token_status")?,
                 context_free: *library.get(b"crypt_keyslot_context_free")?,
                 volume_key_get: *library.get(b"crypt_volume_key_get_by_keyslot_context")?,
             })
@@ -102,7 +104,7 @@ impl Plugins {
         let mut device = null_mut();
         // SAFETY: the strings end in NUL and outlive the calls, and `device` is used only once it
         // has been made.
-        let status = with_stdout_aside(|| unsafe {
+        let status = with_output_to(io::stderr(), || unsafe {
             // With locking on, loading would try to repair a damaged copy of the metadata.
             (functions.metadata_locking)(null_mut(), 0);
             match (functions.init)(&raw mut device, copy_path.as_ptr()) {
@@ -113,6 +115,14 @@ impl Plugins {
         let plugins = Self { functions, device, _header_copy: copy };
         checked(status).doing("libcryptsetup cannot read the header")?;
         Ok(plugins)
+    }
+
+    pub fn is_installed_for(&self, token: &Token) -> bool {
+        const EXTERNAL: c_int = 4;
+        // SAFETY: the device is loaded, and null asks for no name.
+        unsafe {
+            (self.functions.token_status)(self.device, token.id as c_int, null_mut()) == EXTERNAL
+        }
     }
 
     /// What libcryptsetup takes for the volume key. It has not passed our own digest yet.
@@ -151,7 +161,13 @@ impl Plugins {
             context_free(context);
             checked(status)
         };
-        let outcome = with_stdout_aside(|| on_locked_stack(unlock))??;
+        // The TPM's libraries print several lines at each failure, whose cause we name ourselves. Other
+        // plugins may have to ask for a touch.
+        let output: OwnedFd = match token.kind == TPM2 {
+            true => File::options().write(true).open("/dev/null")?.into(),
+            false => io::stderr().as_fd().try_clone_to_owned()?,
+        };
+        let outcome = with_output_to(output, || on_locked_stack(unlock))??;
         key.truncate(len);
         Ok(outcome.map(|()| key))
     }
@@ -178,13 +194,14 @@ fn sealed_copy(path: &Path, len: u64) -> io::Result<File> {
     Ok(copy)
 }
 
-/// Sends what C code prints to standard error, since standard output may carry exported data.
-fn with_stdout_aside<T>(work: impl FnOnce() -> T) -> io::Result<T> {
+/// Sends all that C code prints to `output`. Standard output may carry exported data.
+fn with_output_to<T>(output: impl AsFd, work: impl FnOnce() -> T) -> io::Result<T> {
     let stdout = io::stdout().as_fd().try_clone_to_owned()?;
-    dup2_stdout(io::stderr())?;
+    let stderr = io::stderr().as_fd().try_clone_to_owned()?;
+    dup2_stdout(&output).and_then(|()| dup2_stderr(&output))?;
     let result = work();
     // SAFETY: null stands for all streams.
     unsafe { libc::fflush(null_mut()) };
-    dup2_stdout(stdout)?;
+    dup2_stdout(stdout).and_then(|()| dup2_stderr(stderr))?;
     Ok(result)
 }

@@ -45,6 +45,8 @@ pub struct Policy {
     pub tries: u32,
     pub key_slot: Option<u32>,
     pub luks_version: Option<u16>,
+    /// Derive keys only one at a time, also with cryptsetup.
+    pub take_turns: bool,
     /// The volume's name, if it is being opened at boot.
     pub at_boot: Option<String>,
 }
@@ -60,6 +62,7 @@ impl Default for Policy {
             tries: 3,
             key_slot: None,
             luks_version: None,
+            take_turns: false,
             at_boot: None,
         }
     }
@@ -82,7 +85,7 @@ impl Policy {
         if let Some(key) = self.given_volume_key(header)? {
             return Ok(header.check_volume_key(key)?);
         }
-        let take_turns = self.at_boot.is_some();
+        let take_turns = self.take_turns;
         let keyslots = header.candidates(self.key_slot).map(|slots| Keyslots { slots, take_turns });
         if let Ok(keyslots) = &keyslots
             && let Some(key) = self.try_found_keys(keyslots, prompt)?
@@ -109,6 +112,15 @@ impl Policy {
             None => self.volume_key(header, path, prompt),
         }
         .map(drop)
+    }
+
+    /// As with systemd, the file goes whether or not it was tried. So callers do this on every path.
+    pub fn erase_key_file_if_asked(&self, warn: impl Fn(&str)) {
+        if let (true, Some(GivenKey::File(path))) = (self.erase_key_file, &self.key)
+            && let Err(error) = key_file::erase(path)
+        {
+            warn(&format!("cannot erase {}: {error}", path.display()));
+        }
     }
 
     fn check(&self, header: &Header, prompt: &dyn Prompt) -> Result<()> {
@@ -181,7 +193,7 @@ impl Policy {
             tokens: &self.tokens,
             header,
             header_path: path,
-            keyslots: &Keyslots { slots, take_turns: self.at_boot.is_some() },
+            keyslots: &Keyslots { slots, take_turns: self.take_turns },
             key_slot: self.key_slot,
             pin_tries: if has_pin { self.tries.max(1) } else { 0 },
             plugins: OnceCell::new(),
@@ -199,11 +211,7 @@ impl Policy {
             Some(GivenKey::File(path)) => {
                 let passphrase = self.extent.read_file(path, self.at_boot.as_deref());
                 let outcome = passphrase.and_then(|passphrase| keyslots.open(&passphrase, prompt));
-                if self.erase_key_file
-                    && let Err(error) = key_file::erase(path)
-                {
-                    prompt.warn(&format!("cannot erase {}: {error}", path.display()));
-                }
+                self.erase_key_file_if_asked(|warning| prompt.warn(warning));
                 if self.at_boot.is_none() {
                     return outcome;
                 }

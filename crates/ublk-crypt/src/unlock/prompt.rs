@@ -37,6 +37,9 @@ pub trait Prompt {
 
     fn warn(&self, message: &str);
 
+    /// Hardware counts wrong PINs, so only one that has worked may be offered to other volumes.
+    fn pin_accepted(&self, _pin: &[u8]) {}
+
     /// Is told of each keyslot before its slow key derivation, and is dropped after the last.
     fn progress(&self) -> Box<dyn Fn(&Keyslot)> {
         Box::new(|_| {})

@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 
 use super::keyslots::Keyslots;
-use super::plugins::{Plugins, Tpm2Paths};
+use super::plugins::{Plugins, TPM2, Tpm2Paths};
 use super::prompt::{Answer, Prompt, Question};
+use super::tpm;
 use crate::luks::{Header, Priority, Token, VolumeKey};
 use crate::secret::keyring;
 
@@ -140,12 +141,28 @@ impl<'a> TokenSearch<'a> {
         let plugins = self.plugins.get_or_init(|| Plugins::load(self.header, self.header_path));
         let plugins = plugins.as_ref().map_err(|error| failed(error))?;
         let outcome = plugins.volume_key(token, self.key_slot, pin, &self.tokens.tpm2);
+        let is_tpm = token.kind == TPM2;
         match outcome.map_err(|error| failed(&error))? {
             Ok(key) => self.header.check_volume_key(key).map_err(|error| failed(&error)),
-            Err(Errno::ENOANO) => Err(Miss::NeedsPin),
             Err(Errno::EAGAIN) => Err(Miss::NoHardware),
-            // libcryptsetup gives one code for both.
-            Err(Errno::ENOENT) => Err(failed(&"its plugin declined, or is not installed")),
+            // The plugin gives these codes for a lockout and for a wrong PIN alike.
+            Err(Errno::ENOANO | Errno::ENOTRECOVERABLE | Errno::EILSEQ | Errno::ENOLCK)
+                if is_tpm && tpm::is_locked_out(&self.tokens.tpm2) =>
+            {
+                Err(failed(&"the TPM is locked out after too many wrong PINs"))
+            }
+            Err(Errno::ENOANO) => Err(Miss::NeedsPin),
+            Err(Errno::ENOTRECOVERABLE | Errno::EILSEQ) if is_tpm && pin.is_some() => {
+                Err(Miss::NeedsPin)
+            }
+            // libcryptsetup turns a plugin's EPERM and EINVAL into ENOENT.
+            Err(Errno::ENOENT) if !plugins.is_installed_for(token) => {
+                Err(failed(&"its plugin is not installed"))
+            }
+            Err(Errno::ENOENT | Errno::EREMCHG) if is_tpm => {
+                Err(failed(&"the TPM's policy is not met: a PCR has changed since it was enrolled"))
+            }
+            Err(Errno::ENOENT) => Err(failed(&"its plugin declined")),
             Err(Errno::EPERM) => Err(failed(&"its passphrase opens no keyslot")),
             Err(errno) => Err(failed(&format_args!("its plugin failed: {}", errno.desc()))),
         }
@@ -166,9 +183,10 @@ impl<'a> TokenSearch<'a> {
             tries -= u32::from(!is_stored);
             for pin in pins.iter().filter(|pin| !pin.is_empty()) {
                 match self.open(token, Some(pin), prompt) {
-                    // The TPM2 plugin reports a wrong PIN as it does any other failure.
-                    Err(Miss::NeedsPin | Miss::Failed(_)) => {}
-                    outcome => return outcome,
+                    Err(Miss::NeedsPin) => {}
+                    // Other plugins report a wrong PIN as they do any other failure.
+                    Err(Miss::Failed(_)) if token.kind != TPM2 => {}
+                    outcome => return outcome.inspect(|_| prompt.pin_accepted(pin)),
                 }
             }
         }

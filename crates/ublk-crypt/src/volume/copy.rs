@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 
 use memmap2::MmapMut;
 use nix::errno::Errno;
@@ -11,11 +11,11 @@ use nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED;
 use nix::fcntl::{FallocateFlags, fallocate, posix_fadvise};
 use nix::unistd::{Whence, lseek};
 
-use super::store::Access;
+use super::store::{Access, reopen_for_reading};
 use super::write_log::Change;
 use crate::error::IoContext;
 use crate::luks::Source;
-use crate::sys::file::{clone_range, finish_writeback, path_of};
+use crate::sys::file::{clone_range, finish_writeback};
 use crate::sys::output::{Writeback, write_sparsely};
 
 /// Suits O_DIRECT and cloning on any filesystem.
@@ -40,8 +40,7 @@ pub struct StoreCopy<'a> {
 impl<'a> StoreCopy<'a> {
     /// `target` is empty. The store is read as its server reads it, so that no cache is in between.
     pub fn new(store: &File, access: Access, target: &'a File) -> io::Result<Self> {
-        let flags = if access == Access::Direct { libc::O_DIRECT } else { 0 };
-        let source = File::options().read(true).custom_flags(flags).open(path_of(store))?;
+        let source = reopen_for_reading(store, access)?;
         let size = source.size()?;
         target.set_len(size).doing("cannot write the snapshot")?;
         Ok(Self {

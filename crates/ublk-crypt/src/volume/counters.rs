@@ -37,6 +37,20 @@ struct OfKind {
     /// Sums over the requests that `latency` has.
     cipher_nanos: AtomicU64,
     store_nanos: AtomicU64,
+    /// A [`LastWrite`], for writes. It lies where there was padding.
+    last_write: [AtomicU64; 2],
+}
+
+/// A thread's latest change to the store. If the store no longer has it, someone else has written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LastWrite {
+    None,
+    Landed {
+        position: u64,
+        first_bytes: [u8; 8],
+    },
+    /// A discard or a failed write, which leaves anything.
+    Undefined,
 }
 
 /// Where one request's time went. The cipher's includes copying, and may overlap the store's.
@@ -87,6 +101,30 @@ impl Counters {
             None => add(&counters.errors, 1),
         }
         add(&counters.requests, 1);
+    }
+
+    #[inline(always)]
+    pub fn set_last_write(&self, write: LastWrite) {
+        // A position is a multiple of 512, which leaves its low bits for the kind.
+        let words = match write {
+            LastWrite::None => [0, 0],
+            LastWrite::Landed { position, first_bytes } => {
+                [position | 1, u64::from_ne_bytes(first_bytes)]
+            }
+            LastWrite::Undefined => [2, 0],
+        };
+        let places = &self.0[Kind::Write as usize].last_write;
+        places.iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
+    }
+
+    pub fn last_write(&self) -> LastWrite {
+        match self.0[Kind::Write as usize].last_write.each_ref().map(|word| word.load(Relaxed)) {
+            [0, _] => LastWrite::None,
+            [2, _] => LastWrite::Undefined,
+            [position, bytes] => {
+                LastWrite::Landed { position: position & !1, first_bytes: bytes.to_ne_bytes() }
+            }
+        }
     }
 
     pub fn time(&self, kind: Kind, times: Times) {

@@ -16,6 +16,12 @@ pub enum Error {
     NotWritable { path: PathBuf, source: io::Error },
     #[error("{} is in use: it {how}; close that first", .path.display())]
     InUse { path: PathBuf, how: String },
+    #[error(
+        "{} is mounted with {option}, so the source of a migration would not see our locks; mount it \
+         without that",
+        .path.display()
+    )]
+    LocalLocks { path: PathBuf, option: &'static str },
     #[error("another program has locked the header; try again when it is done")]
     HeaderLocked,
     #[error("cryptsetup is re-encrypting this volume; wait until it is done")]

@@ -8,6 +8,7 @@ use nix::sys::stat::{major, minor};
 
 use super::error::{Error, Result};
 use super::guard::LOCK_DIRECTORY;
+use super::network::flock_meets_claim;
 use super::store::open_disk;
 use crate::luks::{self, Header};
 use crate::sys::file::{FileId, lock_shared_within};
@@ -29,7 +30,10 @@ pub fn describe(path: &Path) -> Result<Header> {
 /// Whether overwriting this could destroy a volume, even one that we cannot open.
 pub fn is_luks(path: &Path) -> bool {
     open_disk(path, false, false).is_ok_and(|file| {
-        !matches!(Header::describe(&file), Err(luks::Error::NotLuks | luks::Error::Reused(_)))
+        !matches!(
+            Header::describe(&file),
+            Err(luks::Error::NotLuks | luks::Error::OtherFormat(_) | luks::Error::Reused(_))
+        )
     })
 }
 
@@ -37,8 +41,8 @@ pub fn is_luks(path: &Path) -> bool {
 /// once, or `luksAddKey` would wait for it.
 pub fn locked<T>(file: &File, timeout: Duration, read: impl FnOnce() -> T) -> Result<T> {
     let lock = match FileId::of(file)? {
-        // There a flock is a lock on all bytes, which our own claim would block, as it does cryptsetup's.
-        FileId::File { .. } if is_on_network(file) => None,
+        // Our own claim would block it, as it does cryptsetup's.
+        FileId::File { .. } if flock_meets_claim(file) => None,
         FileId::File { .. } => Some(file.try_clone()?),
         // The file exists only while a cryptsetup holds it, and only root can reach it.
         FileId::Block { device } => {
@@ -53,10 +57,4 @@ pub fn locked<T>(file: &File, timeout: Duration, read: impl FnOnce() -> T) -> Re
         lock.unlock()?;
     }
     Ok(header)
-}
-
-fn is_on_network(file: &File) -> bool {
-    const NFS_AND_SMB: [u32; 3] = [0x6969, 0xff53_4d42, 0xfe53_4d42];
-    nix::sys::statfs::fstatfs(file)
-        .is_ok_and(|status| NFS_AND_SMB.contains(&(status.filesystem_type().0 as u32)))
 }

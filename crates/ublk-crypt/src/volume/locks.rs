@@ -1,9 +1,9 @@
 //! The locks on a store. They belong to descriptions, so processes share them, and NFS enforces them.
 //!
 //! ```text
-//! byte    0        1        2         3 and on
-//!         FENCE    |------------- CLAIM -------------|
-//!                  TURN     ASKING    PRESENCE
+//! byte    0        1        2         3 to 2^39    2^40 and on
+//!         FENCE    |------------------- CLAIM -------------------|
+//!                  TURN     ASKING    PRESENCE     LOST_WRITES
 //! ```
 //!
 //! A volume starts with all of the claim, which proves it alone. One that can migrate then keeps only
@@ -11,8 +11,6 @@
 
 use std::fs::File;
 use std::io;
-
-use nix::sys::statfs::fstatfs;
 
 use crate::sys::file::ByteLock;
 
@@ -23,15 +21,13 @@ pub(super) const FENCE: ByteLock = ByteLock { start: 0, len: 1 };
 pub(super) const CLAIM: ByteLock = ByteLock { start: 1, len: 0 };
 pub(super) const TURN: ByteLock = ByteLock { start: 1, len: 1 };
 pub(super) const ASKING: ByteLock = ByteLock { start: 2, len: 1 };
-pub(super) const PRESENCE: ByteLock = ByteLock { start: 3, len: 0 };
+pub(super) const PRESENCE: ByteLock = ByteLock { start: 3, len: 1 << 39 };
+pub(super) const PAST_PRESENCE: ByteLock =
+    ByteLock { start: PRESENCE.start + PRESENCE.len, len: 0 };
+/// Held shared by a volume whose flush has failed, so that its destination's flushes fail too.
+pub(super) const LOST_WRITES: ByteLock = ByteLock { start: 1 << 40, len: 0 };
 
-/// SMB's locks also keep other descriptions from reading and writing, and cannot be split. So there
-/// they all lie far past the data, and a volume keeps its whole claim.
-pub(super) fn are_mandatory(file: &File) -> bool {
-    const SMB: [u32; 2] = [0xff53_4d42, 0xfe53_4d42];
-    fstatfs(file).is_ok_and(|status| SMB.contains(&(status.filesystem_type().0 as u32)))
-}
-
+/// Where locks are mandatory they all lie far past the data, and a volume keeps its whole claim.
 pub(super) fn placed(lock: ByteLock, mandatory: bool) -> ByteLock {
     ByteLock { start: lock.start + (i64::from(mandatory) << 62), ..lock }
 }

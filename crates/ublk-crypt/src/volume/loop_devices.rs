@@ -7,7 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use super::locks::{CLAIM, are_mandatory, placed};
+use super::locks::{CLAIM, placed};
+use super::network::has_mandatory_locks;
 use super::topology::{disk_folder, number_in};
 use crate::sys::file::FileId;
 
@@ -35,15 +36,24 @@ impl LoopDevice {
         })
     }
 
-    fn on(backing: FileId) -> impl Iterator<Item = Self> {
+    fn all() -> impl Iterator<Item = Self> {
         let disks = fs::read_dir("/sys/block").into_iter().flatten().flatten();
-        disks.filter_map(|disk| Self::at(&disk.path())).filter(move |it| it.backing == backing)
+        disks.filter_map(|disk| Self::at(&disk.path()))
+    }
+
+    fn on(backing: FileId) -> impl Iterator<Item = Self> {
+        Self::all().filter(move |it| it.backing == backing)
     }
 
     fn is_claimed(&self) -> bool {
         let opened = File::options().read(true).custom_flags(libc::O_EXCL).open(&self.node);
         opened.is_err_and(|error| error.kind() == std::io::ErrorKind::ResourceBusy)
     }
+}
+
+/// Each one's node, and what backs it.
+pub fn loop_devices() -> Vec<(PathBuf, FileId)> {
+    LoopDevice::all().map(|it| (it.node, it.backing)).collect()
 }
 
 /// A loop device that is backed by the store. cryptsetup makes one for a file.
@@ -55,7 +65,7 @@ pub fn loop_device_on(store: FileId, writable_only: bool) -> Option<PathBuf> {
 pub(super) fn busy_alias(store: FileId, read_only: bool) -> Option<PathBuf> {
     let own = LoopDevice::at(&disk_folder(store)?)?;
     let is_locked = |file| {
-        placed(CLAIM, are_mandatory(&file)).would_conflict(&file, !read_only).unwrap_or(false)
+        placed(CLAIM, has_mandatory_locks(&file)).would_conflict(&file, !read_only).unwrap_or(false)
     };
     if File::open(&own.backing_path).is_ok_and(is_locked) {
         return Some(own.backing_path);

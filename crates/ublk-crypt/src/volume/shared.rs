@@ -3,12 +3,13 @@
 use std::fs::File;
 use std::io;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU32, AtomicU64};
 
 use memmap2::{MmapMut, MmapRaw};
 use nix::errno::Errno;
 
-use super::counters::{Counters, Kind, Progress, Totals};
+use super::counters::{Counters, Kind, LastWrite, Progress, Totals};
 
 /// The most queue threads that a volume may have.
 pub const MAX_THREADS: usize = 32;
@@ -37,6 +38,12 @@ pub struct State {
     pub awaiting_write_turn: AtomicBool,
     /// The last client's requests were too small for O_DIRECT.
     pub buffered: AtomicBool,
+    /// Counts the client's departures and arrivals. It is odd while the client may be on another host.
+    pub migrations: AtomicU8,
+    /// The kernel sends this server no more requests, so it can finish all that it has before it ends.
+    pub quiesced: AtomicBool,
+    /// Another program has been found to have written to the data.
+    pub foreign_write: AtomicBool,
     pub threads: [Counters; MAX_THREADS],
 }
 
@@ -45,6 +52,19 @@ const _: () = assert!(std::mem::offset_of!(State, threads) == 64 && size_of::<St
 impl State {
     pub fn size(&self) -> u64 {
         self.size.load(Relaxed)
+    }
+
+    pub fn is_client_away(&self) -> bool {
+        self.migrations.load(SeqCst) % 2 == 1
+    }
+
+    pub fn set_client_away(&self, away: bool) {
+        self.migrations.fetch_add((away != self.is_client_away()).into(), SeqCst);
+    }
+
+    /// For when the store may hold writes that no thread has recorded. No write may be in flight.
+    pub fn forget_last_writes(&self) {
+        self.threads.iter().for_each(|thread| thread.set_last_write(LastWrite::None));
     }
 
     #[cold]

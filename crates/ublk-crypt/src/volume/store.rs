@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::fcntl::{FcntlArg, OFlag, PosixFadviseAdvice, fcntl, posix_fadvise};
@@ -11,8 +11,9 @@ use nix::sys::statvfs::{FsFlags, fstatvfs};
 use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Result};
-use super::locks::{self, ASKING, CLAIM, FENCE, PRESENCE, TURN};
+use super::locks::{self, ASKING, CLAIM, FENCE, LOST_WRITES, PAST_PRESENCE, PRESENCE, TURN};
 use super::loop_devices::{busy_alias, loop_device_on};
+use super::network;
 use crate::error::IoContext;
 use crate::luks::Source;
 use crate::sys::file::{self, ByteLock, FileId};
@@ -104,6 +105,12 @@ pub fn open_disk(path: &Path, write: bool, exclusive: bool) -> Result<File> {
     })
 }
 
+/// A description of its own, which holds none of `store`'s locks.
+pub(super) fn reopen_for_reading(store: &File, access: Access) -> io::Result<File> {
+    let flags = if access == Access::Direct { libc::O_DIRECT } else { 0 };
+    File::options().read(true).custom_flags(flags).open(file::path_of(store))
+}
+
 fn in_use(path: &Path, how: &str) -> Error {
     Error::InUse { path: path.into(), how: how.into() }
 }
@@ -126,6 +133,9 @@ impl Store {
         let read_only = read_only || on_read_only_mount || file::is_write_protected(&probe);
         let store = Self::through(open_disk(path, !read_only, true)?, read_only)?;
         let (claim, id) = (store.file(), store.id);
+        if let Some(option) = network::local_locks(id).filter(|_| incoming && !read_only) {
+            return Err(Error::LocalLocks { path: path.into(), option });
+        }
         let lock = || match (incoming && !read_only, locks::has_migratable_volume(claim)?) {
             (true, true) => PRESENCE.try_take(claim, false),
             (false, true) => Ok(false),
@@ -146,7 +156,7 @@ impl Store {
     }
 
     fn through(file: File, read_only: bool) -> io::Result<Self> {
-        let (id, mandatory_locks) = (FileId::of(&file)?, locks::are_mandatory(&file));
+        let (id, mandatory_locks) = (FileId::of(&file)?, network::has_mandatory_locks(&file));
         Ok(Self { claim: Fd::new(file), id, read_only, mandatory_locks })
     }
 
@@ -159,11 +169,16 @@ impl Store {
         !self.read_only && !self.mandatory_locks
     }
 
+    /// Whether any volume has claimed the file, on any host that shares its locks.
+    pub fn is_claimed(file: &File) -> io::Result<bool> {
+        locks::placed(CLAIM, network::has_mandatory_locks(file)).is_held_by_another(file)
+    }
+
     /// Shares the claim that `holder` has, so that it never lapses.
     pub fn claimed_by(holder: &Process, id: FileId, read_only: bool) -> io::Result<Self> {
         let is_claim = |file: &File| {
             FileId::of(file).ok() == Some(id)
-                && locks::placed(CLAIM, locks::are_mandatory(file)).is_held_through(file)
+                && locks::placed(CLAIM, network::has_mandatory_locks(file)).is_held_through(file)
         };
         let claim = holder.copy_descriptors()?.into_iter().find(is_claim);
         let claim = claim.ok_or_else(|| io::Error::other("it does not hold the backing store"))?;
@@ -219,13 +234,33 @@ impl Store {
 
     /// Keeps a successor at the fence until a queue lets go, or its description is closed.
     pub fn hold_fence(&self, description: &File, hold: bool) -> io::Result<()> {
-        if !hold {
-            return self.place(FENCE).release(description);
-        }
-        match self.read_only || self.place(FENCE).try_take(description, false)? {
-            true => Ok(()),
-            false => Err(io::ErrorKind::ResourceBusy.into()),
-        }
+        let attempt = || match hold {
+            true => Ok(self.read_only || self.place(FENCE).try_take(description, false)?),
+            false => self.place(FENCE).release(description).map(|()| true),
+        };
+        // A lock server that is busy or restarting is no reason to drop a client.
+        wait_until(|| match attempt() {
+            Ok(false) => Err(io::ErrorKind::ResourceBusy.into()),
+            Err::<_, io::Error>(error) if error.raw_os_error() == Some(libc::ENOLCK) => Ok(false),
+            outcome => outcome,
+        })
+    }
+
+    /// Whether the store's server can take the claim back.
+    pub fn is_claim_leased(&self) -> bool {
+        matches!(self.id, FileId::File { .. }) && network::has_leased_locks(self.file())
+    }
+
+    /// For a leased claim. Linux fails all I/O through a description that has lost a lock, which is
+    /// its only sign of the loss. `other` is a newer description, which shows that the store works.
+    ///
+    /// Taking the claim again would not do: another host may have written and left meanwhile.
+    pub fn has_lost_claim(&self, other: &File) -> bool {
+        let read = |description: &File| description.read_at(&mut [0], 0);
+        // The page cache would answer without asking the server.
+        self.set_access(self.file(), Access::Direct).is_ok()
+            && read(self.file()).is_err_and(|it| it.raw_os_error() == Some(libc::EIO))
+            && read(other).is_ok()
     }
 
     /// Waits until no earlier queue of this volume can still write, for as long as the store takes.
@@ -245,13 +280,32 @@ impl Store {
         Ok(!self.takes_turns() || TURN.try_take(&self.claim, true)?)
     }
 
-    /// From the first time on, a migration's destination can open the store.
+    /// After [`declare_presence`](Self::declare_presence).
     pub fn give_up_write_turn(&self) -> io::Result<()> {
-        if self.mandatory_locks {
+        match self.takes_turns() {
+            true => ASKING.release(&self.claim).and_then(|()| TURN.release(&self.claim)),
+            false => Ok(()),
+        }
+    }
+
+    /// Lets a migration's destination open the store, and tells it whether a flush has failed.
+    pub fn declare_presence(&self, has_lost_writes: bool) -> io::Result<()> {
+        if !self.takes_turns() {
             return Ok(());
         }
         PRESENCE.try_take(&self.claim, false)?;
-        ASKING.release(&self.claim).and_then(|()| TURN.release(&self.claim))
+        if !has_lost_writes {
+            return PAST_PRESENCE.release(&self.claim);
+        }
+        LOST_WRITES.try_take(&self.claim, false)?;
+        let gap = ByteLock { len: LOST_WRITES.start - PAST_PRESENCE.start, ..PAST_PRESENCE };
+        gap.release(&self.claim)
+    }
+
+    /// A whole claim covers the same bytes, but starts earlier.
+    pub fn has_another_lost_writes(&self) -> io::Result<bool> {
+        Ok(self.takes_turns()
+            && LOST_WRITES.start_of_conflict(&self.claim)? == Some(LOST_WRITES.start))
     }
 
     pub fn ask_for_write_turn(&self, asking: bool) -> io::Result<()> {

@@ -20,6 +20,7 @@ pub struct Volume {
     pub store: Store,
     pub geometry: Geometry,
     pub direct_alignment: Option<u32>,
+    pub is_claim_leased: bool,
     pub policy: Policy,
     pub cipher: Locked<Xts>,
     pub shared: Shared,
@@ -48,6 +49,7 @@ impl Volume {
             Locked::new(|| Xts::with_backend(key, geometry.sector_size as usize, engine))??;
         Ok(Self {
             direct_alignment: store.direct_alignment(),
+            is_claim_leased: store.is_claim_leased(),
             store,
             geometry,
             policy,

@@ -44,9 +44,7 @@ pub trait Host: Send + Sync {
     fn close(&self, name: &Name, force: bool) -> Result<()>;
     /// Follows the image's size, where the kernel can.
     fn resize(&self, name: &Name) -> Result<()>;
-    /// Writes out what the kernel has cached for the device, and for its filesystem if one is given.
-    fn flush(&self, device: &Path, mount_point: Option<&Path>) -> Result<()>;
-    /// Makes the file `target` a durable copy of the image, as it is at one instant.
+    /// Makes the file `target` a durable copy of the image at one instant, after a sync.
     fn snapshot(&self, name: &Name, target: &Path) -> Result<()>;
 
     fn make_filesystem(&self, fs: Filesystem, device: &Path) -> Result<()>;

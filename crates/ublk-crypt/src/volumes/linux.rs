@@ -10,7 +10,6 @@ use std::process::Command;
 use std::thread;
 
 use nix::mount::{MntFlags, umount2};
-use nix::unistd::syncfs;
 
 use super::error::{Error, Result};
 use super::files::private_folder;
@@ -76,14 +75,6 @@ impl Host for Linux {
             Err(error) if error.category() != Category::Unsupported => Err(error),
             _ => Ok(()),
         }
-    }
-
-    fn flush(&self, device: &Path, mount_point: Option<&Path>) -> Result<()> {
-        let flush = || match mount_point {
-            Some(mount_point) => Ok(syncfs(File::open(mount_point)?)?),
-            None => File::open(device)?.sync_all(),
-        };
-        Ok(flush().doing("cannot flush the volume")?)
     }
 
     fn snapshot(&self, name: &Name, target: &Path) -> Result<()> {

@@ -65,7 +65,9 @@ impl VolumeLock<'_> {
             true => Err(Error::Unlock {
                 name: self.name.clone(),
                 key: metadata.settings.key.clone(),
-                source: Box::new(luks::Error::WrongPassphrase { skipped: None }.into()),
+                source: Box::new(
+                    luks::Error::WrongPassphrase { skipped: None, damaged: None }.into(),
+                ),
             }),
             false => Ok(slots),
         }

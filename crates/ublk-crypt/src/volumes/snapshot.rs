@@ -60,11 +60,7 @@ impl VolumeLock<'_> {
         if self.device()?.is_none() {
             return copy_locked(&self.catalog.image(&self.name)?, &private_file(target)?);
         }
-        // Flushing would wait for a server.
-        let (device, mount_point) = (self.working_device()?, self.mount_point());
-        let mounted = self.host().mounted(&mount_point)?.is_some();
-        self.host().flush(&device.path, mounted.then_some(&mount_point))?;
-        self.host().snapshot(&device.name, target)
+        self.host().snapshot(&self.working_device()?.name, target)
     }
 
     fn replay_journal(&self, draft: &Draft, metadata: &Metadata, key: &Key) -> Result<()> {

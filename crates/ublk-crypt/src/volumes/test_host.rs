@@ -192,10 +192,6 @@ impl Host for TestHost {
         })
     }
 
-    fn flush(&self, _: &Path, mount_point: Option<&Path>) -> Result<()> {
-        self.step(if mount_point.is_some() { "syncfs" } else { "fsync" }.into(), |_| Ok(()))
-    }
-
     fn snapshot(&self, name: &Name, target: &Path) -> Result<()> {
         self.step(format!("snapshot {name}"), |kernel| {
             Ok(fs::copy(&kernel.devices[name].image, target).map(drop)?)

@@ -170,20 +170,17 @@ fn a_raw_volume_gets_no_filesystem() {
     assert!(matches!(v(&catalog).mount(&MountOptions::default()), Err(Error::Raw(_))));
     assert!(v(&catalog).grow(LARGER).unwrap());
     snapshot(&catalog, Some("prod")).unwrap();
-    assert_eq!(
-        host.kernel().steps,
-        ["open volume-v", "resize volume-v", "fsync", "snapshot volume-v"]
-    );
+    assert_eq!(host.kernel().steps, ["open volume-v", "resize volume-v", "snapshot volume-v"]);
     host.kernel().cannot_resize = true;
     assert!(!v(&catalog).grow(Size(64 << 20)).unwrap());
 }
 
 #[test]
-fn a_snapshot_is_flushed_first_and_replayed_afterwards() {
+fn a_snapshot_has_its_journal_replayed_if_there_is_a_key() {
     let replay = "open draft-copy, mount, unmount, close draft-copy";
     for (in_use, key, steps) in [
-        (true, Some("prod"), &*format!("syncfs, snapshot volume-v, {replay}")),
-        (true, None, "syncfs, snapshot volume-v"),
+        (true, Some("prod"), &*format!("snapshot volume-v, {replay}")),
+        (true, None, "snapshot volume-v"),
         (false, Some("prod"), replay),
         (false, None, ""),
     ] {

@@ -19,7 +19,7 @@ use crate::daemon::lifecycle::*;
 use crate::daemon::messages::{Handoff, Predecessor, answer};
 use crate::daemon::{launch, sandbox, server, systemd};
 use crate::error::{Categorized, Category};
-use crate::frontend::{Clients, Tuning, Usage, WrittenBack};
+use crate::frontend::{Activity, Clients, Tuning, Usage, WrittenBack};
 use crate::luks::VolumeKey;
 use crate::sys::{Fd, first_ready};
 use crate::volume::{Kind, Totals};
@@ -43,6 +43,8 @@ pub enum Done {
     Inspection(Box<OpenVolume>, Findings),
     WriteBack(Task, Result<WrittenBack>),
     Resize(Result<(u64, Result<()>)>),
+    StopSent,
+    Dismantling(Option<Shutdown>),
     Other(Task, Result<()>),
 }
 
@@ -71,6 +73,7 @@ pub struct Keeper {
     next_sample: Option<Instant>,
     /// A write-back is judging whether there is a client, so none may be let in.
     judging_use: bool,
+    client_stopped: bool,
     written_back: Option<WrittenBack>,
     /// Clients had errors before the volume began to close, so lost writes are no news.
     had_errors: Option<bool>,
@@ -98,6 +101,7 @@ impl Keeper {
             monitor: Monitor::default(),
             next_sample: Some(Instant::now()),
             judging_use: false,
+            client_stopped: false,
             written_back: None,
             had_errors: None,
         }
@@ -111,6 +115,7 @@ impl Keeper {
                     Action::Exit { client, error, withdrawn } => {
                         return self.exit(client, error, withdrawn);
                     }
+                    Action::Leave => return Ok(()),
                     action => self.act(action),
                 }
             }
@@ -130,7 +135,13 @@ impl Keeper {
                 tasks.add(true, || Done::Activation(activate()));
             }
             Action::Discard => servers.discard(),
-            Action::StopServer => servers.stop(),
+            Action::StopServer => {
+                let stop = servers.stopping(volume.clone());
+                tasks.add(false, || {
+                    stop();
+                    Done::StopSent
+                });
+            }
             Action::Run(task) => self.start_task(task),
             Action::TakeKey(client) => match control.take_payload(client) {
                 Payload::Key(key) => self.key = Some(key),
@@ -159,16 +170,16 @@ impl Keeper {
                 self.earlier_tuning = None;
                 control.reply(client, reply);
             }
-            Action::Exit { .. } => unreachable!("`run` takes it"),
+            Action::Exit { .. } | Action::Leave => unreachable!("`run` takes it"),
         }
     }
 
-    fn publish(&mut self, Status { phase, reasons, deferred_close }: Status) {
+    fn publish(&mut self, Status { phase, reasons, deferred_close, standby }: Status) {
         if phase == Phase::Closing {
             self.note_earlier_errors();
         }
         let record = &mut self.held.volume.record;
-        (record.phase, record.deferred_close) = (phase, deferred_close);
+        (record.phase, record.deferred_close, record.standby) = (phase, deferred_close, standby);
         record.trouble = Some(reasons.join("; ")).filter(|reasons| !reasons.is_empty());
         self.save();
     }
@@ -196,6 +207,19 @@ impl Keeper {
                 let findings = volume.inspect();
                 Done::Inspection(Box::new(volume), findings)
             }),
+            Task::FinishOpening => tasks.add(false, move || {
+                volume.record.endpoint.finish_opening();
+                Done::Other(task, Ok(()))
+            }),
+            Task::OfferWriteTurn => {
+                let activity = self.clients.activity().unwrap_or(Activity::Idle);
+                tasks.add(true, move || Done::Other(task, volume.offer_write_turn(activity)));
+            }
+            Task::Dismantle => tasks.add(false, move || Done::Dismantling(volume.dismantle())),
+            Task::ReleaseServer => {
+                let server = self.held.servers.current().expect("it serves").process.pid;
+                tasks.add(false, move || Done::Other(task, volume.release_server(server)));
+            }
             Task::WriteBack { mode, serving } => {
                 self.held.servers.current().inspect(|it| server::unpause(&it.process));
                 self.judging_use = true;
@@ -282,6 +306,7 @@ impl Keeper {
         Some(match done {
             Done::Activation(outcome) => self.held.servers.activated(outcome, &mut self.clients)?,
             Done::Inspection(seen, findings) => {
+                volume.pinned = seen.pinned;
                 let (record, seen_record) = (&mut volume.record, seen.record);
                 if (&record.uuid, &record.location.device)
                     != (&seen_record.uuid, &seen_record.location.device)
@@ -300,6 +325,11 @@ impl Keeper {
                 Task::Resize,
                 outcome.and_then(|(size, grown)| self.resized(size, grown)),
             ),
+            Done::StopSent => {
+                self.held.servers.stop_sent();
+                return None;
+            }
+            Done::Dismantling(shutdown) => Event::Dismantled(shutdown),
             Done::Other(task, outcome) => Event::Finished(task, outcome.map(|()| None)),
         })
     }
@@ -338,10 +368,16 @@ impl Keeper {
     }
 
     fn catch_up_with_client(&mut self) {
+        // Before the client is answered, and so before it can write through another host.
+        self.clients.is_away().inspect(|&away| self.held.volume.shared.set_client_away(away));
         if self.key.is_none() && self.held.servers.is_empty() {
             self.clients.configure_without_server();
         }
         self.held.servers.configure(&mut self.clients);
+        let stopped = matches!(self.clients.activity(), Some(Activity::Paused | Activity::Idle));
+        if std::mem::replace(&mut self.client_stopped, stopped) != stopped {
+            self.events.push_back(Event::ClientStopped(stopped));
+        }
         let pids = self.clients.pids();
         if pids != self.held.volume.record.clients {
             self.held.volume.record.clients = pids;
@@ -440,6 +476,8 @@ impl Keeper {
         let (volume, has_server) = (&self.held.volume, self.held.servers.current().is_some());
         let sample = self.monitor.sample(&volume.shared, has_server, self.keeper_wait(), now);
         sample.log.iter().for_each(|line| volume.log(line));
+        // A lost claim shows first as errors of the store.
+        self.events.extend((!sample.log.is_empty()).then_some(Event::StoreChanged));
         self.next_sample = (!sample.asleep).then_some(now + monitor::INTERVAL);
         self.events.push_back(Event::Stalled(sample.stalled));
     }

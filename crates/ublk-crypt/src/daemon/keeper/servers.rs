@@ -63,6 +63,8 @@ struct Current {
     since: Instant,
     stopping_since: Option<Instant>,
     configuring: bool,
+    /// A task is stopping it. Its exit waits for that, which must not meet the next server instead.
+    held_by_task: bool,
 }
 
 enum Stage {
@@ -117,10 +119,10 @@ impl Servers {
     /// An answer comes before the exit that follows it.
     pub fn sources(&self) -> Vec<(Source, BorrowedFd<'_>)> {
         let mut sources = Vec::new();
-        if let Some(Current { server, configuring, .. }) = &self.current {
+        if let Some(Current { server, configuring, held_by_task, .. }) = &self.current {
             let channel = server.channel.as_ref().filter(|_| *configuring);
             sources.extend(channel.map(|channel| (Source::ServerAnswer, channel.as_fd())));
-            sources.push((Source::ServerExit, server.process.as_fd()));
+            sources.extend((!held_by_task).then(|| (Source::ServerExit, server.process.as_fd())));
         }
         if let Some(Successor { server, stage, .. }) = &self.successor {
             let channel = server.channel.as_ref().filter(|_| matches!(stage, Stage::Preparing));
@@ -177,7 +179,8 @@ impl Servers {
         let mut attempt = || -> Result<()> {
             let (key, record) = (key.ok_or(Error::NoKey)?, &volume.record);
             let placements = record.endpoint.place_workers(&record.tuning)?;
-            let (process, channel) = launch::server(&record.name).doing("cannot start a server")?;
+            let (process, channel) = launch::server(&record.name, record.endpoint.serves_kernel())
+                .doing("cannot start a server")?;
             let workers = placements.iter().map(|placement| (0, placement.clone())).collect();
             let setup = Setup {
                 record: record.clone(),
@@ -243,17 +246,31 @@ impl Servers {
         self.successor.iter_mut().for_each(|successor| successor.end(given_up()));
     }
 
-    pub fn stop(&mut self) {
-        if let Some(current) = &mut self.current {
-            current.stopping_since = Some(Instant::now());
-            server::stop(&current.server.process);
+    /// The work of asking the server to stop. [`stop_sent`](Self::stop_sent) follows.
+    pub fn stopping(&mut self, volume: OpenVolume) -> impl FnOnce() + use<> {
+        let current = self.current.as_mut().expect("only a server that serves is stopped");
+        (current.stopping_since, current.held_by_task) = (Some(Instant::now()), true);
+        let server = current.server.clone();
+        move || {
+            volume.shared.quiesced.fetch_or(volume.record.endpoint.quiesce(), Relaxed);
+            server::stop(&server.process);
         }
+    }
+
+    pub fn stop_sent(&mut self) {
+        self.current.iter_mut().for_each(|current| current.held_by_task = false);
     }
 }
 
 impl Current {
     fn new(server: Arc<ServerProcess>) -> Self {
-        Self { server, since: Instant::now(), stopping_since: None, configuring: false }
+        Self {
+            server,
+            since: Instant::now(),
+            stopping_since: None,
+            configuring: false,
+            held_by_task: false,
+        }
     }
 
     fn exited(self, volume: &OpenVolume, clients: &mut Clients) -> Event {

@@ -112,7 +112,7 @@ fn until_it_works<T>(mut attempt: impl FnMut() -> Result<T>) -> T {
 fn acquire(handoff: &Handoff, origin: Origin) -> Result<Resources> {
     let Handoff { record, lock, store, guard, refresh, .. } = handoff;
     if handoff.leave_control_groups {
-        container::leave_control_groups()?;
+        container::leave_control_groups(std::process::id())?;
     }
     sandbox::prepare_keeper(record.endpoint.serves_kernel())?;
     // Until a new volume has all its memory, the way out of a shortage is to kill it.
@@ -140,6 +140,8 @@ fn acquire(handoff: &Handoff, origin: Origin) -> Result<Resources> {
         store: store.clone(),
         guard: guard.clone(),
         shared,
+        foreign_writes: Arc::default(),
+        pinned: None,
     };
     volume.record.keeper_pid = None;
     volume.record.set_tuning(record.tuning.clone());

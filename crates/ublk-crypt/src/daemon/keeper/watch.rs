@@ -1,9 +1,10 @@
-//! Learning, without polling, that another program has written to the store, changed its names, or
-//! set up a loop device.
+//! Learning, without polling, that another program has written to the store, changed its names, set
+//! up a loop device, or turned swap on or off.
 
+use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use nix::sys::socket::{
     AddressFamily, NetlinkAddr, SockFlag, SockProtocol, SockType, bind, socket,
@@ -13,11 +14,13 @@ use super::open_volume::OpenVolume;
 use crate::sys::file::path_of;
 
 const KERNEL_UEVENTS: u32 = 1;
+const SWAPS: u64 = 1;
 
 pub struct Watch {
     files: Inotify,
     uevents: Option<OwnedFd>,
-    either: Epoll,
+    _swaps: Option<File>,
+    any: Epoll,
 }
 
 fn listen_for_uevents() -> nix::Result<OwnedFd> {
@@ -39,16 +42,23 @@ impl Watch {
         detached.map(|header| files.add_watch(header, AddWatchFlags::IN_CLOSE_WRITE));
         // A sandbox may forbid netlink.
         let uevents = listen_for_uevents().ok();
-        let either = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        let any = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         for source in uevents.iter().map(AsFd::as_fd).chain([files.as_fd()]) {
-            either.add(source, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+            any.add(source, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
         }
-        Ok(Self { files, uevents, either })
+        // The file is always readable, and wakes its watchers at each change.
+        let swaps =
+            File::open("/proc/swaps").ok().filter(|_| volume.record.endpoint.serves_kernel());
+        let each_change = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, SWAPS);
+        swaps.as_ref().map(|swaps| any.add(swaps, each_change));
+        Ok(Self { files, uevents, _swaps: swaps, any })
     }
 
     /// Returns whether any of them may concern the store.
     pub fn take_events(&self) -> bool {
-        let mut relevant = false;
+        let mut ready = [EpollEvent::empty(); 3];
+        let count = self.any.wait(&mut ready, EpollTimeout::ZERO).unwrap_or(0);
+        let mut relevant = ready[..count].iter().any(|event| event.data() == SWAPS);
         while self.files.read_events().is_ok() {
             relevant = true;
         }
@@ -64,6 +74,6 @@ impl Watch {
 
 impl AsFd for Watch {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.either.0.as_fd()
+        self.any.0.as_fd()
     }
 }

@@ -31,6 +31,8 @@ pub enum CloseMode {
 pub enum Task {
     /// Looks at the store and its header. Ends in [`Event::Inspected`].
     Inspect,
+    /// The part of opening that needs requests to be served, such as the scan for partitions.
+    FinishOpening,
     /// Proves the volume unused, unless forced, and has its clients' caches written back.
     WriteBack {
         mode: CloseMode,
@@ -41,8 +43,23 @@ pub enum Task {
     /// Waits for the last server's writes, and makes them durable.
     Flush,
     Resize,
+    /// Does for a suspended volume what its server would. It fails while the turn is still held.
+    OfferWriteTurn,
+    /// If the host is shutting down, removes the unused devices that stand on the disk. Ends in
+    /// [`Event::Dismantled`].
+    Dismantle,
+    /// Flushes all that stands on the disk, and moves the server out of the volume's unit.
+    ReleaseServer,
     /// Becomes the program that this client ran. It ends only if that fails.
     Exec(ClientId),
+}
+
+impl Task {
+    /// Whether it makes requests of the disk, and so cannot end until they are served or failed.
+    pub(super) fn needs_server(&self) -> bool {
+        use Task::*;
+        matches!(self, FinishOpening | WriteBack { serving: true, .. } | Dismantle | ReleaseServer)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,6 +67,8 @@ pub enum Timer {
     RetryStart,
     RetryPublish,
     RetryClose,
+    RetryOffer,
+    Dismantle,
     /// This client's `close --force` has had its time.
     Force(ClientId),
 }
@@ -60,6 +79,18 @@ pub enum Purpose {
     Open,
     Refresh,
     Recovery,
+    /// It waits, prepared, for the server to die. Starting one then would need memory that only
+    /// swapping to this very volume could free.
+    Standby,
+}
+
+/// How far the host has got with shutting down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shutdown {
+    NotBegun,
+    StopsOthers,
+    /// Nothing is under way that could still free the volume.
+    AwaitsVolumes,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,6 +119,9 @@ pub struct Findings {
     pub fatal: Option<&'static str>,
     /// Closing the store would destroy it.
     pub deleted: bool,
+    /// The keeper has the only copy of the key.
+    pub has_lost_keyslots: bool,
+    pub holds_swap: bool,
     pub warnings: Vec<String>,
 }
 
@@ -108,6 +142,10 @@ pub enum Event {
     KeyLost,
     StoreChanged,
     Inspected(Findings),
+    /// `None` if the host did not say.
+    Dismantled(Option<Shutdown>),
+    /// Whether there is a client that can migrate, or room for one, whose rings are not running.
+    ClientStopped(bool),
     /// Whether the store has kept a request or a task waiting for several seconds.
     Stalled(bool),
     PublishFailed,
@@ -137,6 +175,8 @@ pub enum Action {
     Publish(Status),
     Log(String),
     Reply(ClientId, Reply),
+    /// Ends the keeper, and leaves the server serving until the power goes.
+    Leave,
     /// Lets go of everything, and only then answers the client. `error` is why opening failed.
     Exit {
         client: Option<ClientId>,

@@ -12,6 +12,10 @@ use crate::error::{Categorized, Category};
 /// How long `close --force` waits for a stalled store before it says so.
 const FORCE_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+const DISMANTLE_INTERVAL: Duration = Duration::from_millis(500);
+/// A shutdown is held up by the volume once it has been seen to await only volumes this many times in
+/// a row. A single look may fall between two of its jobs.
+const LOOKS_BEFORE_LEAVING: u32 = 3;
 
 /// The command that started this keeper.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +53,8 @@ enum Step {
     Stopping,
     LastFlush,
     Exiting,
+    /// The volume stays open, and only the keeper goes.
+    Leaving,
     Exited,
 }
 
@@ -78,6 +84,10 @@ pub struct Machine {
     turn: Option<Turn>,
     queue: VecDeque<(Option<ClientId>, Command)>,
     deferred_close: bool,
+    /// How many looks in a row have found a shutdown awaiting only volumes.
+    shutdown_waits: u32,
+    client_stopped: bool,
+    offer_due: bool,
     tasks: BTreeSet<Task>,
     store_changed: bool,
     stalled: bool,
@@ -103,6 +113,9 @@ impl Machine {
             turn: Some(Turn { client: Some(initial.client), step: Step::Starting(purpose) }),
             queue: VecDeque::new(),
             deferred_close: false,
+            shutdown_waits: 0,
+            client_stopped: false,
+            offer_due: true,
             tasks: BTreeSet::new(),
             // Covers the time from reading the header to watching it.
             store_changed: true,
@@ -136,7 +149,9 @@ impl Machine {
             Event::Terminate => {
                 self.deferred_close = true;
                 self.queue_deferred_close();
+                self.actions.push(Action::SetTimer(Timer::Dismantle, DISMANTLE_INTERVAL));
             }
+            Event::Prepared if self.supervisor.is_steady() => self.supervisor.prepared(),
             // Stopping the server now would hold up the requests that it can still serve.
             Event::Prepared if self.stalled && self.supervisor.is_serving() => {
                 self.supervisor.discard(&mut self.actions);
@@ -145,7 +160,15 @@ impl Machine {
             Event::Prepared => self.supervisor.prepared(),
             Event::Activated => {
                 self.supervisor.activated();
-                self.start_ended(self.check_not_failed().map(|()| None));
+                // The server may have found the claim lost.
+                self.store_changed = true;
+                match self.step() {
+                    Some(Step::Starting(Purpose::Open)) => self.run_as_turn(Task::FinishOpening),
+                    Some(Step::Starting(_)) => {
+                        self.start_ended(self.check_not_failed().map(|()| None))
+                    }
+                    _ => {}
+                }
             }
             Event::StartFailed(StartFailure { exit, error }) => {
                 self.supervisor.start_failed(exit, error.to_string(), &mut self.actions);
@@ -164,6 +187,10 @@ impl Machine {
                 findings.fatal.inspect(|reason| self.fail(reason));
                 self.findings = findings;
             }
+            Event::Dismantled(shutdown) => self.dismantled(shutdown),
+            Event::ClientStopped(stopped) => {
+                (self.client_stopped, self.offer_due) = (stopped, true)
+            }
             Event::Stalled(stalled) => self.stalled = stalled,
             Event::PublishFailed => {
                 self.actions.push(Action::SetTimer(Timer::RetryPublish, RETRY_INTERVAL))
@@ -173,6 +200,8 @@ impl Machine {
             }
             Event::Timer(Timer::RetryStart) => self.supervisor.retry_is_due(),
             Event::Timer(Timer::RetryClose) => self.queue_deferred_close(),
+            Event::Timer(Timer::RetryOffer) => self.offer_due = true,
+            Event::Timer(Timer::Dismantle) => self.dismantle(),
             Event::Timer(Timer::Force(client)) => self.force_is_overdue(client),
         }
         self.advance()
@@ -188,6 +217,9 @@ impl Machine {
             if self.endpoint == Endpoint::Doomed && self.supervisor.is_settled() {
                 self.endpoint = Endpoint::Disconnected;
                 self.run(Task::Disconnect);
+            }
+            if self.is_write_turn_ours_to_offer() && std::mem::take(&mut self.offer_due) {
+                self.run(Task::OfferWriteTurn);
             }
             let may_inspect = self.failure.is_none() && !self.is_closing() && !self.is_execing();
             if self.store_changed && may_inspect && !self.is_measuring_store() {
@@ -211,6 +243,22 @@ impl Machine {
         matches!(self.step(), Some(Disconnecting | Stopping | LastFlush | Exiting | Exited))
     }
 
+    fn is_opening(&self) -> bool {
+        matches!(
+            self.step(),
+            Some(Step::Starting(Purpose::Open) | Step::Running(Task::FinishOpening))
+        )
+    }
+
+    /// A suspended volume has no server to pass the turn on, once its last writes are flushed.
+    fn is_write_turn_ours_to_offer(&self) -> bool {
+        self.client_stopped
+            && !self.has_key
+            && self.supervisor.is_empty()
+            && self.turn.is_none()
+            && !self.tasks.contains(&Task::OfferWriteTurn)
+    }
+
     fn is_execing(&self) -> bool {
         matches!(self.step(), Some(Step::Running(Task::Exec(_))))
     }
@@ -230,6 +278,10 @@ impl Machine {
         self.tasks.contains(&Task::Inspect) || self.tasks.contains(&Task::Resize)
     }
 
+    fn needs_standby(&self) -> bool {
+        self.findings.holds_swap && self.recoverable && self.failure.is_none()
+    }
+
     fn goal(&self) -> Goal {
         match (self.step(), self.endpoint) {
             // The kernel waits for the server's requests before it removes a disk.
@@ -237,7 +289,14 @@ impl Machine {
             _ if self.tasks.contains(&Task::Disconnect) || self.is_execing() => Goal::Keep,
             (_, Endpoint::Disconnected | Endpoint::Withdrawn) => Goal::Stop,
             (Some(Step::Draining), _) => Goal::Stop,
-            _ if self.has_key => Goal::Serve,
+            (step, _) if self.has_key => {
+                // A refresh needs the place of the successor, and the new keeper starts its own.
+                let is_changing =
+                    matches!(step, Some(Step::Waiting(Command::Refresh) | Step::Starting(_)));
+                Goal::Serve {
+                    with_standby: self.needs_standby() && !is_changing && !self.is_opening(),
+                }
+            }
             _ => Goal::Keep,
         }
     }
@@ -254,6 +313,13 @@ impl Machine {
             Some(Step::Waiting(Command::Close(mode))) => self.begin_close(mode),
             Some(Step::Waiting(command)) => {
                 self.begin(command).unwrap_or_else(|error| self.finish(Err(error)))
+            }
+            Some(Step::Leaving) if empty => self.finish(Ok(None)),
+            // It waits for a server that may never come.
+            Some(Step::Running(Task::FinishOpening)) if empty => {
+                let error =
+                    self.failure.clone().map_or(Error::KilledStarting("server"), Error::Failed);
+                self.start_ended(Err(error))
             }
             Some(Step::Draining) if empty => self.run_as_turn(Task::Flush),
             // The write-back waits for a server that may never come.
@@ -290,7 +356,9 @@ impl Machine {
                 return Err(Error::NoRecovery);
             }
             Command::Refresh if self.stalled => return Err(Error::Stalled),
-            Command::Refresh if self.write_back_needs_server() && self.supervisor.is_empty() => {
+            Command::Refresh
+                if self.tasks.iter().any(Task::needs_server) && self.supervisor.is_empty() =>
+            {
                 return Err(Error::NoServer);
             }
             Command::Refresh if !self.supervisor.is_settled() || !self.tasks.is_empty() => {}
@@ -303,12 +371,18 @@ impl Machine {
             Command::Suspend if !self.has_key && self.supervisor.is_empty() => {
                 return Err(Error::AlreadySuspended);
             }
+            // A change to the header may have been the last thing before this command.
+            Command::Suspend if self.tasks.contains(&Task::Inspect) && !self.stalled => {}
+            Command::Suspend if self.findings.has_lost_keyslots => return Err(Error::NoKeyslot),
+            Command::Suspend if self.findings.holds_swap => return Err(Error::HoldsSwap),
             Command::Suspend => {
-                self.has_key = false;
+                (self.has_key, self.offer_due) = (false, true);
                 self.actions.push(Action::WipeKey);
                 self.go_to(Step::Draining);
             }
             Command::Resume if self.has_key => return Err(Error::NotSuspended),
+            // The turn must not be given up under a new server.
+            Command::Resume if self.tasks.contains(&Task::OfferWriteTurn) => {}
             Command::Resume => {
                 self.has_key = true;
                 self.actions.push(Action::TakeKey(client));
@@ -330,7 +404,7 @@ impl Machine {
         let by_user = self.turn.as_ref().is_some_and(|turn| turn.client.is_some());
         if !by_user && !forced && !self.deferred_close {
             self.finish(Ok(None));
-        } else if !forced && self.tasks.contains(&Task::Inspect) || !self.supervisor.is_settled() {
+        } else if !forced && self.tasks.contains(&Task::Inspect) || !self.supervisor.is_steady() {
             // Its result, or a server that is on its way, may save data.
         } else if !forced && by_user && self.findings.deleted {
             self.finish(Err(Error::StoreDeleted));
@@ -347,7 +421,16 @@ impl Machine {
     fn refuse_close(&mut self, mode: CloseMode, error: Error) {
         if mode == CloseMode::WhenUnused && error.category() == Category::Busy {
             self.defer_close();
-            return self.finish(Ok(None));
+            self.finish(Ok(None));
+            let may_leave =
+                self.supervisor.is_serving() && !self.tasks.contains(&Task::ReleaseServer);
+            if self.shutdown_waits >= LOOKS_BEFORE_LEAVING && may_leave {
+                self.actions
+                    .push(Action::Log(format!("{error}; it is served until the power goes")));
+                self.turn = Some(Turn { client: None, step: Step::Leaving });
+                self.run(Task::ReleaseServer);
+            }
+            return;
         }
         if self.deferred_close {
             self.defer_close();
@@ -376,9 +459,41 @@ impl Machine {
         }
     }
 
+    /// What stands on the disk has last writes to make, so this needs a server.
+    fn dismantle(&mut self) {
+        if !self.deferred_close || self.is_closing() || self.tasks.contains(&Task::Dismantle) {
+            return;
+        }
+        match self.supervisor.is_serving() && !self.is_execing() {
+            true => self.run(Task::Dismantle),
+            false => self.actions.push(Action::SetTimer(Timer::Dismantle, DISMANTLE_INTERVAL)),
+        }
+    }
+
+    fn dismantled(&mut self, shutdown: Option<Shutdown>) {
+        self.tasks.remove(&Task::Dismantle);
+        let is_waiting = shutdown == Some(Shutdown::AwaitsVolumes);
+        self.shutdown_waits = if is_waiting { self.shutdown_waits + 1 } else { 0 };
+        if shutdown != Some(Shutdown::NotBegun) {
+            self.actions.push(Action::SetTimer(Timer::Dismantle, DISMANTLE_INTERVAL));
+        }
+    }
+
     fn task_finished(&mut self, task: Task, result: Reply) {
         self.tasks.remove(&task);
         match (task, self.step(), result) {
+            (Task::FinishOpening, Some(Step::Running(_)), _) => {
+                self.start_ended(self.check_not_failed().map(|()| None))
+            }
+            (Task::OfferWriteTurn, _, Err(_)) => {
+                self.actions.push(Action::SetTimer(Timer::RetryOffer, RETRY_INTERVAL))
+            }
+            (Task::ReleaseServer, _, result) => {
+                self.actions.extend(result.err().map(|error| Action::Log(error.to_string())));
+                if self.step() == Some(Step::Leaving) {
+                    self.leave();
+                }
+            }
             (_, Some(Step::Running(awaited)), result) if awaited == task => self.finish(result),
             (Task::WriteBack { .. }, Some(Step::WritingBack(mode)), result) => match result {
                 Err(error) if mode != CloseMode::Force => self.refuse_close(mode, error),
@@ -392,10 +507,11 @@ impl Machine {
 
     fn start_ended(&mut self, result: Reply) {
         match (self.step(), result) {
-            (Some(Step::Starting(Purpose::Open)), Err(error)) => {
+            (_, Err(error)) if self.is_opening() => {
                 self.open_error = Some(error);
                 self.go_to(Step::Disconnecting);
             }
+            (_, result) if self.is_opening() => self.finish(result),
             (Some(Step::Starting(_)), result) => {
                 self.actions.extend(result.is_err().then_some(Action::RevertTuning));
                 self.finish(result);
@@ -519,11 +635,20 @@ impl Machine {
         });
     }
 
+    /// Never without a server. The next close that is refused tries again.
+    fn leave(&mut self) {
+        if !self.supervisor.is_serving() {
+            return self.finish(Ok(None));
+        }
+        self.turn_queue_away();
+        self.actions.push(Action::Leave);
+    }
+
     fn status(&self) -> Status {
         let (phase, explanation) = match (self.step(), &self.failure) {
             _ if self.is_closing() => (Phase::Closing, None),
             (_, Some(reason)) => (Phase::Failed, Some(reason.clone())),
-            (Some(Step::Starting(Purpose::Open)), _) => (Phase::Opening, None),
+            _ if self.is_opening() => (Phase::Opening, None),
             (Some(Step::Draining | Step::Running(Task::Flush)), _) => (Phase::Suspending, None),
             _ if self.has_key && self.supervisor.is_serving() => (Phase::Active, None),
             _ if self.supervisor.is_serving() => {
@@ -538,7 +663,8 @@ impl Machine {
         let stall =
             self.stalled.then(|| "I/O waits for the backing store, which is stalled".into());
         let reasons = explanation.into_iter().chain(stall).chain(self.findings.warnings.clone());
-        Status { phase, reasons: reasons.collect(), deferred_close: self.deferred_close }
+        let standby = self.needs_standby().then(|| self.supervisor.has_standby());
+        Status { phase, reasons: reasons.collect(), deferred_close: self.deferred_close, standby }
     }
 
     /// The status goes out first, so that whoever gets a reply finds it up to date.

@@ -6,6 +6,7 @@
 //! - Commands take turns, and each is answered once. `close --force` is answered even if the store
 //!   never is.
 //! - No server is started without a key.
+//! - A shutdown never waits for a disk that nothing is going to free, and the disk keeps its server.
 //! - Whenever I/O waits or fails, the status has a reason, and the log has it once.
 
 mod event;
@@ -16,7 +17,8 @@ mod status;
 mod supervisor;
 
 pub use event::{
-    Action, ClientId, CloseMode, Command, Event, Exit, Findings, Purpose, StartFailure, Task, Timer,
+    Action, ClientId, CloseMode, Command, Event, Exit, Findings, Purpose, Shutdown, StartFailure,
+    Task, Timer,
 };
 pub use machine::{Initial, Machine, Origin};
 pub use status::{Phase, Status};

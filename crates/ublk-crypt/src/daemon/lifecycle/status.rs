@@ -25,4 +25,6 @@ pub struct Status {
     pub reasons: Vec<String>,
     /// The volume closes as soon as it is unused.
     pub deferred_close: bool,
+    /// Whether a standby server is ready, if the volume needs one.
+    pub standby: Option<bool>,
 }

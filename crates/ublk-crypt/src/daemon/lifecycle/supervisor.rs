@@ -34,7 +34,9 @@ enum Successor {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Goal {
-    Serve,
+    Serve {
+        with_standby: bool,
+    },
     /// Start no server, and stop none.
     Keep,
     Stop,
@@ -71,6 +73,21 @@ impl Supervisor {
             && matches!(self.successor, Successor::None | Successor::Delayed)
     }
 
+    /// The server serves, and any successor is only a standby.
+    pub fn is_steady(&self) -> bool {
+        use Purpose::Standby;
+        self.is_settled()
+            || self.is_serving()
+                && matches!(
+                    self.successor,
+                    Successor::Preparing(Standby) | Successor::Prepared(Standby)
+                )
+    }
+
+    pub fn has_standby(&self) -> bool {
+        self.successor == Successor::Prepared(Purpose::Standby)
+    }
+
     /// There is no process at all.
     pub fn is_empty(&self) -> bool {
         self.is_settled() && !self.is_serving()
@@ -85,17 +102,26 @@ impl Supervisor {
     }
 
     pub fn pursue(&mut self, goal: Goal, actions: &mut Vec<Action>) {
-        if goal != Goal::Serve {
+        use Goal::Serve;
+        if !matches!(goal, Serve { .. }) {
             self.start_error = None;
         }
         match (goal, self.server, self.successor) {
-            (Goal::Serve, Server::None, Successor::None) => self.spawn(Purpose::Recovery, actions),
-            (Goal::Serve, Server::None, Successor::Prepared(purpose)) => {
+            (Serve { .. }, Server::None, Successor::None) => self.spawn(Purpose::Recovery, actions),
+            (Serve { .. }, Server::None, Successor::Prepared(purpose)) => {
                 self.successor = Successor::Activating;
                 actions.push(Action::Activate(purpose));
             }
-            (Goal::Serve, Server::Serving, Successor::Prepared(_)) => self.stop(actions),
-            (Goal::Serve, ..) => {}
+            (Serve { with_standby: true }, Server::Serving, Successor::None) => {
+                self.spawn(Purpose::Standby, actions)
+            }
+            (Serve { with_standby }, Server::Serving, _) if self.is_steady() => {
+                if !with_standby {
+                    self.discard(actions);
+                }
+            }
+            (Serve { .. }, Server::Serving, Successor::Prepared(_)) => self.stop(actions),
+            (Serve { .. }, ..) => {}
             (_, _, Successor::Delayed) => self.successor = Successor::None,
             // One that is activating is left to finish, since some kernels survive nothing else.
             _ => {
@@ -140,9 +166,11 @@ impl Supervisor {
 
     pub fn start_failed(&mut self, exit: Exit, error: String, actions: &mut Vec<Action>) {
         self.crashes += u32::from(exit == Exit::Crashed);
+        let was_standby = self.is_steady();
         self.successor = Successor::None;
-        if !self.is_serving() {
-            (self.successor, self.start_error) = (Successor::Delayed, Some(error));
+        if !self.is_serving() || was_standby {
+            self.successor = Successor::Delayed;
+            self.start_error = (!was_standby).then_some(error);
             actions.push(Action::SetTimer(Timer::RetryStart, self.delay));
             self.delay = LONGEST_DELAY.min(2 * self.delay);
         }

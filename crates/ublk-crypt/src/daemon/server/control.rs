@@ -23,8 +23,9 @@ use crate::daemon::sandbox;
 use crate::error::IoContext;
 use crate::frontend::{Activity, DeviceConfig, MappedDevice, Reconfigure};
 use crate::luks::VolumeKey;
-use crate::queue::Sharing;
+use crate::queue::{Sharing, serve_discards};
 use crate::secret::THREAD_STACK;
+use crate::sys::file::FileId;
 use crate::sys::process::{Process, catch_signals};
 use crate::sys::{Fd, first_ready, wait_until};
 use crate::volume::{Counters, Volume};
@@ -97,6 +98,17 @@ fn serve(channel: &Channel, stop: &SignalFd) -> Result<()> {
             held_back: None,
             turn: WriteTurn::new(volume, record.access),
         };
+        let spawn = |name| thread::Builder::new().name(name).stack_size(THREAD_STACK);
+        let mut discarder = None;
+        if policy.allow_discards && matches!(volume.store.id, FileId::Block { .. }) {
+            let (sender, discards) = mpsc::channel();
+            let serve = move || {
+                sandbox::drop_capabilities().expect("a thread may always give them up");
+                serve_discards(discards, volume, sharing)
+            };
+            spawn("discard".into()).spawn_scoped(scope, serve).doing("cannot start a thread")?;
+            discarder = Some(sender);
+        }
         for (index, wake_up) in wake_ups.iter().enumerate() {
             let ((start_sender, start), (order_sender, orders)) =
                 (mpsc::channel(), mpsc::channel());
@@ -111,9 +123,9 @@ fn serve(channel: &Channel, stop: &SignalFd) -> Result<()> {
                 wake_up,
                 ready,
                 ended,
+                discarder: discarder.clone(),
             };
-            let builder =
-                thread::Builder::new().name(format!("queue-{index}")).stack_size(THREAD_STACK);
+            let builder = spawn(format!("queue-{index}"));
             builder.spawn_scoped(scope, || worker.run()).doing("cannot start a thread")?;
             control.starts.push(start_sender);
             control.orders.push(order_sender);
@@ -168,7 +180,7 @@ impl Control<'_> {
             let ready = first_ready(&sources, self.turn.poll_interval())?;
             self.readiness.try_iter().try_for_each(|report| report.map(drop))?;
             match ready {
-                None if self.turn.poll()? => {
+                None if self.turn.poll() => {
                     self.held_back.take().map_or(Ok(()), |it| self.apply(it))?
                 }
                 None => {}
@@ -217,6 +229,8 @@ impl Control<'_> {
         self.volume.store.fence()?;
         self.volume.shared.waiting_for_space.store(0, Relaxed);
         self.volume.shared.awaiting_write_turn.store(false, Relaxed);
+        self.volume.shared.quiesced.store(false, Relaxed);
+        self.volume.shared.forget_last_writes();
         self.volume.shared.threads.iter().for_each(Counters::forget_in_flight);
         Ok(())
     }
@@ -234,13 +248,13 @@ impl Control<'_> {
     fn configure(&mut self, config: DeviceConfig) -> Result<()> {
         let activity = config.activity();
         self.held_back = None;
-        if self.turn.begin(activity)? {
+        if self.turn.begin(activity) {
             return self.apply(config);
         }
         self.apply(config.without_rings())?;
         match activity {
             Activity::Running { .. } => self.held_back = Some(config),
-            Activity::Paused | Activity::Idle => self.turn.stopped()?,
+            Activity::Paused | Activity::Idle => self.turn.stopped(),
         }
         Ok(())
     }

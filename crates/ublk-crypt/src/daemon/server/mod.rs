@@ -5,3 +5,4 @@ mod worker;
 mod write_turn;
 
 pub use control::{main, stop, unpause};
+pub(super) use write_turn::offer_write_turn;

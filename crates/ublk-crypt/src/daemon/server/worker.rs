@@ -12,8 +12,9 @@ use crate::daemon::messages::Setup;
 use crate::daemon::sandbox;
 use crate::error::IoContext;
 use crate::frontend::{Reconfigure, Worker};
-use crate::queue::{Config, Queue, Sharing};
+use crate::queue::{Config, Discarder, Queue, Sharing};
 use crate::secret::on_locked_stack;
+use crate::sys::cpus::Cpus;
 use crate::volume::Volume;
 
 /// A worker's index and thread id, sent once it is prepared and again once it serves.
@@ -30,6 +31,7 @@ pub struct WorkerThread<'a> {
     pub wake_up: &'a EventFd,
     pub ready: Sender<Ready>,
     pub ended: &'a EventFd,
+    pub discarder: Option<Discarder>,
 }
 
 impl WorkerThread<'_> {
@@ -49,9 +51,12 @@ impl WorkerThread<'_> {
             drop(self.ready.send(outcome.map(|()| (index, nix::unistd::gettid().as_raw()))))
         };
         let mut placement = placements[index].clone();
-        match placement.cpus.pin_this_thread() {
-            // A volume that is waiting is better served from any CPU than from none.
-            Err(_) if !expendable => placement.realtime = false,
+        // A thread that was never pinned follows its cpuset when that grows.
+        let is_inherited = Cpus::affinity().is_ok_and(|own| own == placement.cpus);
+        match if is_inherited { Ok(()) } else { placement.cpus.pin_this_thread() } {
+            // A volume that is waiting is better served from any CPU than from none. So is a queue
+            // whose own CPUs are offline.
+            Err(_) if !expendable || record.tuning.cpus.is_none() => placement.realtime = false,
             pinned => pinned
                 .doing(format_args!("cannot run on CPUs {}; change --cpus", placement.cpus))?,
         }
@@ -64,6 +69,9 @@ impl WorkerThread<'_> {
         let device;
         let mut queue =
             Queue::new(self.volume, self.sharing, Config { index, depth, access, locked })?;
+        if let Some(discarder) = self.discarder {
+            queue.send_blocking_discards_to(discarder);
+        }
         tell(Ok(()));
         let Ok(received) = self.start.recv() else { return Ok(()) };
         device = received;

@@ -1,10 +1,10 @@
 //! The life of a ublk disk in the kernel, from adding it to deleting it.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -19,7 +19,9 @@ use crate::frontend::error::{Error, Result};
 use crate::frontend::properties::Properties;
 use crate::queue::SECTOR;
 use crate::sys::cpus::Cpus;
-use crate::sys::process::{Process, has_own_pid_namespace};
+use crate::sys::device_filter::refuse_to_read_block_devices;
+use crate::sys::file::scan_partitions;
+use crate::sys::process::{Process, has_own_pid_namespace, without_other_descriptors};
 use crate::sys::wait_until;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +47,9 @@ pub struct Disk {
     /// The server copies each request's data. The first release had the kernel do that.
     #[serde(default)]
     pub(super) user_copy: bool,
+    /// It has a link in /dev/mapper too, for a script that ran us as `cryptsetup`.
+    #[serde(default)]
+    pub(crate) in_mapper: bool,
 }
 
 impl Disk {
@@ -59,12 +64,14 @@ impl Disk {
         let required = ublk::UBLK_F_CMD_IOCTL_ENCODE
             | ublk::UBLK_F_USER_COPY
             | if recovery { replay } else { 0 };
+        let quiesce = if recovery { ublk::UBLK_F_QUIESCE } else { 0 };
+        let optional = ublk::UBLK_F_UPDATE_SIZE | ublk::UBLK_F_NO_AUTO_PART_SCAN | quiesce;
         let mut info = ublk::ublksrv_ctrl_dev_info {
             nr_hw_queues: shape.queues,
             queue_depth: shape.depth,
             max_io_buf_bytes: shape.max_request,
             dev_id: id.unwrap_or(ANY_ID),
-            flags: u64::from(required) | features & u64::from(ublk::UBLK_F_UPDATE_SIZE),
+            flags: u64::from(required) | features & u64::from(optional),
             // ublksrv gives the low bits a meaning.
             ublksrv_flags: RandomState::new().hash_one(()) << 16,
             ..Default::default()
@@ -77,8 +84,15 @@ impl Disk {
         // The kernel allows no more queues than CPUs.
         let shape = Shape { queues: info.nr_hw_queues, ..shape };
         let (id, cookie) = (info.dev_id, info.ublksrv_flags);
-        let disk =
-            Self { id, shape, cookie, features, without_recovery: !recovery, user_copy: true };
+        let disk = Self {
+            id,
+            shape,
+            cookie,
+            features,
+            without_recovery: !recovery,
+            user_copy: true,
+            in_mapper: false,
+        };
         disk.set_properties(properties).inspect_err(|_| drop(disk.delete()))?;
         Ok(disk)
     }
@@ -162,22 +176,47 @@ impl Disk {
         despite_shortage(|| order(op, self.id, server.pid.into(), Some(server.as_fd()), None))
     }
 
-    /// Makes the block device appear. The server must have fetched on every queue.
+    /// Makes the block device appear, with no partitions yet. The server must have fetched on every queue.
     pub fn start(&self, server: &Process) -> io::Result<()> {
+        // Older kernels scan for partitions inside the command, under a lock that recovery and removal
+        // need too. If the server died then, the disk would stay for good. They skip the scan if they
+        // cannot open the disk. Where no filter can be had, the disk is still worth starting.
+        let scans = self.features & u64::from(ublk::UBLK_F_NO_AUTO_PART_SCAN) == 0;
+        let _filter = (scans && !self.without_recovery).then(refuse_to_read_block_devices);
         match self.order_for(ublk::UBLK_U_CMD_START_DEV, server) {
             Err(Errno::EINVAL) if has_own_pid_namespace() => Err(io::Error::other(
                 "Linux 6.17 and 6.18 cannot start a ublk disk from a PID namespace; share the \
                  host's (--pid=host)",
             )),
             outcome => outcome.doing("cannot start the ublk device"),
-        }?;
-        // The store has its own scheduler. A timeout fails nothing: it is how Linux 6.12 notices
-        // that a server died with a whole queue in its hands.
-        for (setting, value) in [("scheduler", "none"), ("io_timeout", "2000")] {
-            // /sys is read-only in many containers, and neither setting is needed for correctness.
-            let _ = fs::write(format!("/sys/block/ublkb{}/queue/{setting}", self.id), value);
         }
-        Ok(())
+    }
+
+    /// Each step waits for the disk's requests. None is needed for it to work, and each fails
+    /// somewhere: /sys is read-only in many containers, and a disk may be mounted by now.
+    pub fn tune_and_scan(&self) {
+        let run = |path: &Path, write: bool, step| {
+            let file = File::options().read(!write).write(write).open(path);
+            _ = file.and_then(|file| without_other_descriptors(&file, step));
+        };
+        let queue = PathBuf::from(format!("/sys/block/ublkb{}/queue", self.id));
+        // A timeout fails nothing: it is how Linux 6.12 notices that a server died with a whole queue
+        // in its hands.
+        run(&queue.join("io_timeout"), true, |mut file| file.write_all(b"2000"));
+        // The store has its own scheduler.
+        run(&queue.join("scheduler"), true, |mut file| file.write_all(b"none"));
+        run(&self.block_path(), false, scan_partitions);
+    }
+
+    /// Has the kernel hold new requests for the next server. Linux 6.15 to 6.18.2 warn, and leak a
+    /// reference, if a server ends with requests that it has fetched. Returns false before Linux 6.16.
+    pub fn stop_sending_requests(&self) -> bool {
+        /// The command then waits this long for a free tag, only to wake the server.
+        const WAIT_MS: u64 = 1;
+        let quiesce = || order(ublk::UBLK_U_CMD_QUIESCE_DEV, self.id, WAIT_MS, None, None);
+        self.can_repeat_recovery()
+            && self.state() == Ok(DiskState::Started)
+            && matches!(quiesce(), Ok(()) | Err(Errno::EBUSY))
     }
 
     /// Waits until the kernel has let go of the last server, and readies the disk for `server`.

@@ -13,11 +13,13 @@ use super::{publish, users};
 use crate::error::IoContext;
 use crate::frontend::error::{Error, Result};
 use crate::frontend::interface::*;
+use crate::frontend::stack::Stack;
 use crate::frontend::tuning::Tuning;
 use crate::frontend::vhost_user::Clients;
 use crate::queue::Queue;
 use crate::sys::cpus::Cpus;
 use crate::sys::file::sync_block_device;
+use crate::sys::process::without_other_descriptors;
 use crate::sys::retry_for;
 use crate::volume::State;
 
@@ -27,7 +29,7 @@ impl Frontend for Disk {
     }
 
     fn path(&self, name: &str) -> PathBuf {
-        publish::link_path(name)
+        publish::path(name, self)
     }
 
     fn device_number(&self) -> Option<u32> {
@@ -75,9 +77,9 @@ impl Frontend for Disk {
     }
 
     fn place_workers(&self, tuning: &Tuning) -> Result<Vec<Placement>> {
-        let (allowed, online) = (tuning.cpus()?, Cpus::of_system("online"));
+        let (allowed, usable) = (tuning.cpus()?, Cpus::usable());
         let place = |queue| {
-            let submitters = self.cpus_of(queue)?.narrowed_to(&online);
+            let submitters = self.cpus_of(queue)?.narrowed_to(&usable);
             let cpus = allowed.narrowed_to(&submitters);
             // Such a thread has work only when others have run on its one CPU to submit it, so it
             // cannot starve them.
@@ -111,6 +113,18 @@ impl Frontend for Disk {
         Ok(())
     }
 
+    fn finish_opening(&self) {
+        self.tune_and_scan();
+    }
+
+    fn quiesce(&self) -> bool {
+        self.stop_sending_requests()
+    }
+
+    fn stack(&self) -> Stack {
+        Stack::on(&self.block_path())
+    }
+
     fn resize(&self, size: u64) -> Result<()> {
         self.update_size(size)
     }
@@ -130,7 +144,8 @@ impl Frontend for Disk {
             Usage { force: true, .. } => File::open(&path).doing(path.display())?,
             Usage { wait_briefly, .. } => users::claim_if_unused(&path, wait_briefly)?,
         };
-        Ok(WrittenBack { failed: sync_block_device(&disk).is_err(), _claim: Some(disk) })
+        let failed = without_other_descriptors(&disk, sync_block_device).is_err();
+        Ok(WrittenBack { failed, _claim: Some(disk) })
     }
 
     fn disconnect(&self, name: &str) -> Result<()> {

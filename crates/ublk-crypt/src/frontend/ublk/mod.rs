@@ -12,5 +12,5 @@ mod worker;
 
 pub use control::check_driver;
 pub use disk::Disk;
-pub use publish::RUNTIME_DIRECTORY;
+pub use publish::{LINKS, MAPPER_LINKS, RUNTIME_DIRECTORY};
 pub use shape::Shape;

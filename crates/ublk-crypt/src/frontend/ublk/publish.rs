@@ -14,11 +14,18 @@ use crate::frontend::interface::Takeover;
 
 /// Root's runtime directory, where our udev rules look.
 pub const RUNTIME_DIRECTORY: &str = "/run/ublk-crypt";
-const LINKS: &str = "/dev/ublk-crypt";
+pub const LINKS: &str = "/dev/ublk-crypt";
+pub const MAPPER_LINKS: &str = "/dev/mapper";
 const UBLKSRV: &str = "/run/ublksrvd";
 
-pub(super) fn link_path(name: &str) -> PathBuf {
-    Path::new(LINKS).join(name)
+/// The first is the one that its user was given.
+fn links(name: &str, disk: &Disk) -> Vec<PathBuf> {
+    let folders = disk.in_mapper.then_some(MAPPER_LINKS).into_iter().chain([LINKS]);
+    folders.map(|folder| Path::new(folder).join(name)).collect()
+}
+
+pub(super) fn path(name: &str, disk: &Disk) -> PathBuf {
+    links(name, disk).swap_remove(0)
 }
 
 /// Our udev rules import this.
@@ -37,13 +44,15 @@ fn link_target(disk: &Disk) -> PathBuf {
 
 /// Before the disk starts, so that udev knows its name at the first event.
 pub(super) fn name(name: &str, uuid: &str, disk: &Disk) -> Result<()> {
-    let link = link_path(name);
-    if link.exists() {
-        return Err(Error::PathTaken(link));
+    for link in links(name, disk) {
+        if link.exists() {
+            return Err(Error::PathTaken(link));
+        }
+        let _ = fs::remove_file(&link);
+        let folder = link.parent().expect("it was joined to one");
+        DirBuilder::new().recursive(true).mode(0o755).create(folder).doing(folder.display())?;
+        std::os::unix::fs::symlink(link_target(disk), &link).doing(link.display())?;
     }
-    let _ = fs::remove_file(&link);
-    DirBuilder::new().recursive(true).mode(0o755).create(LINKS).doing(LINKS)?;
-    std::os::unix::fs::symlink(link_target(disk), &link).doing(link.display())?;
     DirBuilder::new()
         .recursive(true)
         .mode(0o700)
@@ -52,7 +61,8 @@ pub(super) fn name(name: &str, uuid: &str, disk: &Disk) -> Result<()> {
     // A header's UUID field can hold any text.
     let is_plain = uuid.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
     let uuid = if is_plain { uuid } else { "" };
-    let properties = format!("UBLK_CRYPT_NAME={name}\nUBLK_CRYPT_UUID={uuid}\n");
+    let in_mapper = if disk.in_mapper { "UBLK_CRYPT_MAPPER=1\n" } else { "" };
+    let properties = format!("UBLK_CRYPT_NAME={name}\nUBLK_CRYPT_UUID={uuid}\n{in_mapper}");
     Ok(fs::write(udev_path(disk), properties).doing(RUNTIME_DIRECTORY)?)
 }
 
@@ -82,8 +92,10 @@ pub(super) fn for_ublksrv(disk: &Disk, volume: &Takeover<'_>) -> io::Result<()> 
 
 /// Leaves alone whatever a later disk with the same number has written.
 pub(super) fn withdraw(name: &str, disk: &Disk) {
-    if fs::read_link(link_path(name)).is_ok_and(|target| target == link_target(disk)) {
-        let _ = fs::remove_file(link_path(name));
+    for link in links(name, disk) {
+        if fs::read_link(&link).is_ok_and(|target| target == link_target(disk)) {
+            let _ = fs::remove_file(link);
+        }
     }
     for (path, mark) in [
         (udev_path(disk), format!("_NAME={name}\n")),

@@ -8,10 +8,9 @@ use std::time::Duration;
 
 use crate::error::IoContext;
 use crate::frontend::error::{Error, Result};
+use crate::frontend::stack::Stack;
 use crate::sys::file::FileId;
-use crate::sys::mounts::Mount;
 use crate::sys::retry_until_ok;
-use crate::volume::loop_device_on;
 
 /// udev opens a disk for a moment after each change.
 const PROBE_TIME: Duration = Duration::from_secs(1);
@@ -22,38 +21,30 @@ pub(super) fn claim_if_unused(path: &Path, wait_briefly: bool) -> Result<File> {
 }
 
 fn claim(path: &Path) -> Result<File> {
-    let busy = |how: &str| Error::InUse(how.to_owned());
+    let in_kernel = || Stack::on(path).describe_user().map(Error::InUse);
     let disk = match File::options().read(true).custom_flags(libc::O_EXCL).open(path) {
         Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
-            return Err(busy("it is mounted or held by LVM or the like; unmount it first"));
+            let unseen =
+                "it is mounted in a container, or held by ZFS or the like; release it first";
+            return Err(in_kernel()
+                .or_else(|| open_in_process(path))
+                .unwrap_or(Error::InUse(unseen.into())));
         }
         other => other.doing(path.display())?,
     };
-    let parts = with_partitions(path);
-    if let Some(device) = parts.iter().find_map(|part| loop_device_on(*part, false)) {
-        return Err(busy(&format!("it backs {}; detach that first", device.display())));
-    }
-    match opener(&parts) {
-        Some(pid) => Err(busy(&format!("process {pid} has it open; end that first"))),
-        None => Ok(disk),
-    }
+    // A loop device does not claim what backs it.
+    in_kernel().or_else(|| open_in_process(path)).map_or(Ok(disk), Err)
+}
+
+fn open_in_process(path: &Path) -> Option<Error> {
+    let pid = opener(&with_partitions(path))?;
+    let name = fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
+    Some(Error::InUse(format!("process {pid} ({}) has it open; end that first", name.trim_end())))
 }
 
 /// Unlike a claim, this does not open the disk, so it cannot get in the way of a mount.
 pub(super) fn is_in_use(path: &Path) -> bool {
-    let parts = with_partitions(path);
-    let is_held = |part: &FileId| {
-        let holders = part.in_sysfs().and_then(|folder| fs::read_dir(folder.join("holders")).ok());
-        holders.is_some_and(|mut holders| holders.next().is_some())
-            || loop_device_on(*part, false).is_some()
-    };
-    let mounts = Mount::all_of("self").unwrap_or_default();
-    let is_mounted = |mount: &Mount| {
-        parts.contains(&FileId::Block { device: mount.device })
-            || mount.source.starts_with("/dev")
-                && FileId::at(&mount.source).is_some_and(|id| parts.contains(&id))
-    };
-    mounts.iter().any(is_mounted) || parts.iter().any(is_held) || opener(&parts).is_some()
+    Stack::on(path).describe_user().is_some() || open_in_process(path).is_some()
 }
 
 fn with_partitions(path: &Path) -> Vec<FileId> {

@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use io_uring::opcode::UringCmd16;
@@ -40,6 +41,7 @@ struct Worker<'q, 'v> {
     /// The kernel's description of each tag's request.
     descriptors: MmapRaw,
     lone_requests: LoneRequests,
+    stopping: bool,
 }
 
 /// Serves until `stop` is signalled or the disk is stopped. `fetching` is called once the kernel
@@ -64,7 +66,7 @@ pub fn serve<'v>(
     // all the others. That one is never replayed, and the disk hangs for good.
     queue.close_ring_with_process();
     let (device, lone_requests) = (device.as_fd(), LoneRequests::default());
-    let mut worker = Worker { queue, device, config, descriptors, lone_requests };
+    let mut worker = Worker { queue, device, config, descriptors, lone_requests, stopping: false };
     // In one submission: before Linux 7.1, a server that dies halfway never finishes dying.
     for tag in std::mem::take(&mut worker.config.tags) {
         worker.send(ublk::UBLK_U_IO_FETCH_REQ, tag, 0);
@@ -76,37 +78,57 @@ pub fn serve<'v>(
 
 impl Worker<'_, '_> {
     fn run(&mut self) -> Result<()> {
-        let (mut stopping, mut poller) = (false, Poller::new(self.config.poll));
-        while !(stopping && self.queue.is_idle()) {
-            if !self.queue.work() {
+        let mut poller = Poller::new(self.config.poll);
+        loop {
+            let is_last_look = self.stopping && self.queue.is_idle();
+            if is_last_look {
+                self.queue.poll();
+            } else if !self.queue.work() {
                 let may_spin = !self.config.poll.is_zero() && self.lone_requests.prevail();
                 match may_spin && poller.should_spin(self.queue.transfers()) {
                     true => self.queue.poll(),
                     false => self.queue.sleep(),
                 }
             }
-            let mut first_of_batch = true;
-            while let Some(event) = self.queue.next_event() {
-                poller.found_work();
-                match event {
-                    Event::Finished(tag, outcome) => self.commit(tag, outcome),
-                    Event::Frontend { token: STOP, .. }
-                    | Event::Frontend { result: ublk::UBLK_IO_RES_ABORT, .. } => {
-                        self.queue.stop_helping();
-                        stopping = true;
-                    }
-                    Event::Frontend { result: 0, .. } if stopping => {}
-                    Event::Frontend { token, result: 0, .. } => {
-                        self.begin(token as Tag, std::mem::take(&mut first_of_batch))
-                    }
-                    Event::Frontend { result, .. } => {
-                        Err(Errno::from_raw(-result)).doing("the ublk driver refused a command")?
-                    }
+            match self.handle_events()? {
+                true => poller.found_work(),
+                false if is_last_look => return Ok(()),
+                false => {}
+            }
+        }
+    }
+
+    /// Returns whether there was any.
+    #[inline(always)]
+    fn handle_events(&mut self) -> Result<bool> {
+        let (mut any, mut first_of_batch) = (false, true);
+        while let Some(event) = self.queue.next_event() {
+            any = true;
+            match event {
+                Event::Finished(tag, outcome) => self.commit(tag, outcome),
+                Event::Frontend { token: STOP, .. } => self.stop(),
+                Event::Frontend { result: ublk::UBLK_IO_RES_ABORT, .. } => {
+                    self.queue.shared().quiesced.store(true, Relaxed);
+                    self.stop();
+                }
+                // Under load there would be no end to them.
+                Event::Frontend { result: 0, .. }
+                    if self.stopping && !self.queue.shared().quiesced.load(Relaxed) => {}
+                Event::Frontend { token, result: 0, .. } => {
+                    self.begin(token as Tag, std::mem::take(&mut first_of_batch))
+                }
+                Event::Frontend { result, .. } => {
+                    Err(Errno::from_raw(-result)).doing("the ublk driver refused a command")?
                 }
             }
         }
-        self.queue.poll();
-        Ok(())
+        Ok(any)
+    }
+
+    #[cold]
+    fn stop(&mut self) {
+        self.queue.stop_helping();
+        self.stopping = true;
     }
 
     #[cold]

@@ -12,7 +12,7 @@ use std::time::Duration;
 use nix::sys::socket::{Shutdown, getsockopt, shutdown, sockopt};
 use serde::{Deserialize, Serialize};
 
-use super::config::DeviceConfig;
+use super::config::{Activity, DeviceConfig};
 use super::connection::{Answer, Connection};
 use super::device::{Device, most_queues};
 use super::wire::Error;
@@ -68,6 +68,22 @@ impl Clients {
     /// Whether the server has yet to catch up with the client.
     pub fn await_server(&self) -> bool {
         self.sent.is_some() || self.wanted() != self.applied
+    }
+
+    /// What the client last had confirmed. `None` if there is no socket.
+    pub fn activity(&self) -> Option<Activity> {
+        self.listener.as_ref().map(|_| self.applied.activity())
+    }
+
+    /// Whether the client may be on another host, if its last message tells. A VMM stops its rings
+    /// while it logs writes only to migrate or save.
+    pub fn is_away(&self) -> Option<bool> {
+        match self.wanted().activity() {
+            Activity::Running { .. } => Some(false),
+            _ => {
+                (!self.applied.rings.is_empty() && self.applied.dirty_log.is_some()).then_some(true)
+            }
+        }
     }
 
     /// Readable when there is a client to [`accept`](Self::accept).

@@ -44,6 +44,7 @@ struct History {
     crashing: bool,
     header_replaced: bool,
     store_deleted: bool,
+    swapping: bool,
 }
 
 impl History {
@@ -71,6 +72,7 @@ impl History {
             crashing: false,
             header_replaced: false,
             store_deleted: false,
+            swapping: false,
         }
     }
 
@@ -85,7 +87,8 @@ impl History {
     fn upset(&mut self) {
         let world = &mut self.world;
         match self.random.u8(..100) {
-            0..40 => {
+            0..3 => world.send(Event::ClientStopped(self.random.bool())),
+            3..40 => {
                 let command = self.random.choice(COMMANDS).unwrap();
                 self.command(command)
             }
@@ -106,6 +109,7 @@ impl History {
             91..96 => {
                 self.header_replaced |= self.random.u8(..8) == 0;
                 self.store_deleted |= self.random.u8(..8) == 0;
+                self.swapping ^= self.random.bool();
                 world.send(Event::StoreChanged);
             }
             96..98 => world.send(Event::Terminate),
@@ -146,8 +150,11 @@ impl History {
             Task::Exec(_) => true,
             Task::WriteBack { serving: false, .. } => true,
             Task::WriteBack { mode, .. } if world.in_use && *mode != CloseMode::Force => true,
-            // Its writes need a server, or to be failed.
-            Task::WriteBack { .. } => {
+            // Their requests need a server, or to be failed.
+            Task::WriteBack { .. }
+            | Task::FinishOpening
+            | Task::Dismantle
+            | Task::ReleaseServer => {
                 world.disconnected
                     || world.withdrawn
                     || !world.stalled && world.server == Some(Server::Serving)
@@ -178,7 +185,7 @@ impl History {
                 world.send(Event::Prepared);
             }
             Progress::Successor(Successor::Activating) => {
-                (world.successor, world.server, world.opened) = (None, Some(Server::Serving), true);
+                (world.successor, world.server) = (None, Some(Server::Serving));
                 world.send(Event::Activated);
                 self.finish_exec();
                 if self.crashing && !self.world.exited {
@@ -215,7 +222,10 @@ impl History {
                 let fatal = self.header_replaced.then_some("its header was overwritten");
                 let warnings =
                     self.store_deleted.then(|| "deleted".to_owned()).into_iter().collect();
+                world.holds_swap = self.swapping;
                 return world.send(Event::Inspected(Findings {
+                    holds_swap: self.swapping,
+                    has_lost_keyslots: false,
                     fatal,
                     deleted: self.store_deleted,
                     warnings,
@@ -254,7 +264,20 @@ impl History {
                 world.flushed = true;
                 Ok(None)
             }
-            Task::Disconnect | Task::Resize => Ok(None),
+            Task::Dismantle => {
+                let shutdown =
+                    if world.shutting_down { Shutdown::AwaitsVolumes } else { Shutdown::NotBegun };
+                return world.send(Event::Dismantled(Some(shutdown)));
+            }
+            Task::OfferWriteTurn if self.random.bool() => Err(Error::TryAgain),
+            Task::FinishOpening => {
+                let is_awaited = world.status.as_ref().is_some_and(|it| it.phase != Phase::Closing);
+                world.opened = is_awaited && !world.withdrawn;
+                Ok(None)
+            }
+            Task::OfferWriteTurn | Task::ReleaseServer | Task::Disconnect | Task::Resize => {
+                Ok(None)
+            }
         };
         world.send(Event::Finished(task, result));
     }
@@ -297,7 +320,8 @@ impl History {
         (world.stalled, world.starts_fail, world.directory_full) = (false, false, false);
         self.crashing = false;
         self.run_until("every command was answered, and I/O either flows or fails", |world| {
-            let serving = world.server == Some(Server::Serving) && world.successor.is_none();
+            let standby = (world.holds_swap && !world.halted).then_some(Successor::Prepared);
+            let serving = world.server == Some(Server::Serving) && world.successor == standby;
             let suspended = !world.has_key && !world.halted && !world.withdrawn;
             let told = world.saved_status == world.status && !world.stall_reported;
             world.clients.is_empty() && told && (serving || suspended || world.disconnected)
@@ -310,9 +334,12 @@ impl History {
             self.command(Command::Resume);
         }
         if !self.world.exited {
-            self.world.in_use = false;
+            // What nothing frees must not hold up the shutdown either.
+            let stays_in_use = self.world.in_use && self.random.bool();
+            (self.world.in_use, self.world.shutting_down) = (stays_in_use, true);
             self.world.send(Event::Terminate);
-            self.run_until("an unused volume closed at shutdown", |world| world.exited);
+            self.run_until("the keeper ended at shutdown", |world| world.exited);
+            assert!(stays_in_use || !self.world.left, "an unused volume was left open");
         }
         phase
     }

@@ -36,6 +36,11 @@ pub struct World {
     pub starts_fail: bool,
     pub directory_full: bool,
     pub in_use: bool,
+    /// What the last inspection reported.
+    pub holds_swap: bool,
+    pub shutting_down: bool,
+    /// The successor was started to wait for the server's death.
+    pub is_standby: bool,
 
     /// Real errors, and orders, that allow requests to fail.
     pub crashes_in_a_row: u32,
@@ -50,6 +55,7 @@ pub struct World {
     pub disconnected: bool,
     pub flushed: bool,
     pub exited: bool,
+    pub left: bool,
     pub status: Option<Status>,
     pub saved_status: Option<Status>,
     log: Vec<String>,
@@ -60,6 +66,7 @@ impl World {
         let (machine, actions) = Machine::start(initial);
         (self.machine, self.status, self.stall_reported) = (Some(machine), None, false);
         self.timers.clear();
+        self.holds_swap = false;
         self.clients.entry(initial.client).or_default();
         self.apply(actions);
     }
@@ -90,7 +97,11 @@ impl World {
 
     fn act(&mut self, action: Action) {
         match action {
-            Action::Spawn(_) => {
+            Action::Spawn(purpose) => {
+                self.is_standby = purpose == Purpose::Standby;
+                assert!(!self.is_standby || self.holds_swap, "a volume without swap paid for it");
+                let offers = self.tasks.contains(&Task::OfferWriteTurn);
+                assert!(!offers, "the turn to write could be given up under a server");
                 assert!(self.has_key, "a server was started without a key");
                 assert!(self.successor.is_none() && !self.disconnected);
                 self.successor = Some(Successor::Preparing);
@@ -105,7 +116,7 @@ impl World {
                 assert!(matches!(before, Some(Successor::Preparing | Successor::Prepared)));
             }
             Action::StopServer => {
-                let replaced = self.successor == Some(Successor::Prepared);
+                let replaced = self.successor == Some(Successor::Prepared) && !self.is_standby;
                 let cut_off = self.disconnected && !self.tasks.contains(&Task::Disconnect);
                 let allowed = replaced || !self.has_key || cut_off || self.withdrawn;
                 assert!(allowed, "a working server was stopped before its successor was ready");
@@ -116,7 +127,10 @@ impl World {
                 assert_eq!(self.clients.get(&client), Some(&Some(Command::Resume)));
                 self.has_key = true;
             }
-            Action::WipeKey => self.has_key = false,
+            Action::WipeKey => {
+                assert!(!self.holds_swap, "the machine would hang");
+                self.has_key = false;
+            }
             Action::Halt => {
                 let real_error = self.doomed || self.crashes_in_a_row >= MAX_CRASHES;
                 assert!(real_error, "requests were failed for something that waiting would cure");
@@ -127,6 +141,11 @@ impl World {
             Action::Publish(status) => self.publish(status),
             Action::Log(line) => self.log.push(line),
             Action::Reply(client, reply) => self.reply(client, &reply),
+            Action::Leave => {
+                assert!(self.shutting_down && self.server == Some(Server::Serving));
+                assert!(self.clients.is_empty(), "a command was never answered");
+                (self.exited, self.left) = (true, true);
+            }
             Action::Exit { client, error, .. } => {
                 assert!(!self.has_process() && self.tasks.is_empty(), "something was left running");
                 assert!(self.flushed && (self.disconnected || self.withdrawn));
@@ -154,6 +173,10 @@ impl World {
                 assert!(self.tasks.is_empty() && self.successor.is_none(), "exec would lose them");
                 assert!(self.server != Some(Server::Stopping) && self.clients.len() == 1);
             }
+            Task::FinishOpening | Task::Dismantle | Task::ReleaseServer => {
+                assert_eq!(self.server, Some(Server::Serving), "its requests would wait")
+            }
+            Task::OfferWriteTurn => assert!(!self.has_process() && !self.has_key),
             Task::Inspect => assert!(!self.tasks.contains(&Task::Resize)),
             Task::Resize => assert!(!self.tasks.contains(&Task::Inspect)),
         }
