@@ -186,3 +186,29 @@ fn the_device_race_cleans_up_and_spares_disks_in_use() {
          mkfs.ext4 -q $loop; mount $loop mnt; echo YES | fails {race} --disk $loop; umount mnt; e2fsck -fn $loop; losetup -d $loop"
     ));
 }
+
+#[test]
+#[ignore = "runs in the guest"]
+fn a_refused_close_names_what_uses_the_disk() {
+    let lab = lab_with_volume("16M", "");
+    lab.run("dmsetup create above --table '0 32768 linear /dev/ublk-crypt/v 0'; dmsetup mknodes; mkfs.ext4 -q /dev/mapper/above");
+    lab.refuses("ublk-crypt close v", 5, "it backs /dev/mapper/above");
+    let mounted = format!("it is mounted on {}", lab.path("mnt").display());
+    lab.refuses("mount /dev/mapper/above mnt; ublk-crypt close v", 5, &mounted);
+    lab.run("umount mnt; dmsetup remove above; ublk-crypt close v");
+}
+
+#[test]
+#[ignore = "runs in the guest"]
+fn under_cryptsetups_name_the_disk_is_where_its_scripts_look() {
+    let lab = lab();
+    lab.write("data", noise(1, 8192));
+    lab.run(
+        r#"format image 1M; format other 1M; cryptsetup open other taken -d key; mkdir bin; ln -s "$(type -P ublk-crypt)" bin/cryptsetup
+        bin/cryptsetup open image x -d key; dd if=data of=/dev/mapper/x conv=fsync; test -b /dev/mapper/x
+        bin/cryptsetup status x | grep '^/dev/mapper/x is active'; bin/cryptsetup close /dev/mapper/x; test ! -L /dev/mapper/x
+        ublk-crypt export image out -d key; cmp -n 8192 out data"#,
+    );
+    lab.refuses("bin/cryptsetup open image taken -d key", 5, "/dev/mapper/taken exists");
+    lab.run("cryptsetup close taken; test ! -e run/taken");
+}

@@ -8,18 +8,23 @@ mod csi;
 mod failing_stores;
 mod full_store;
 mod interop;
+mod interruptions;
 mod launcher;
 mod lifecycle;
 mod memory;
 mod migration;
 mod namespaces;
+mod nfs;
 mod plugin;
 mod power;
+mod quiesce;
 mod recovery;
+mod shared_stores;
 mod shortages;
 mod snapshots;
 mod stalls;
 mod stores;
+mod swap;
 mod systemd;
 mod ublksrv;
 mod virtual_machine;
@@ -35,6 +40,8 @@ const GUEST: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/guest");
 /// Where the ublk driver, or what we ask of it, differs between kernels.
 const ON_EVERY_KERNEL: &[&str] = &[
     "interop::fio",
+    "interruptions::a_kill",
+    "interruptions::some_steps",
     "launcher::a_device",
     "launcher::without_recovery",
     "lifecycle::a_volume",
@@ -46,6 +53,7 @@ const ON_EVERY_KERNEL: &[&str] = &[
     "recovery::resize",
     "recovery::twenty",
     "stores::a_disk",
+    "stores::a_slow",
 ];
 
 /// The other tests run once, and are divided so that both boots take about as long.
@@ -56,8 +64,10 @@ fn linux_6_12() {
         "launcher::",
         "namespaces::without",
         "recovery::",
+        "shared_stores::",
         "shortages::",
         "stalls::",
+        "swap::only",
     ];
     boot(&["--kernel", "stable"], &[ON_EVERY_KERNEL, &own].concat());
 }
@@ -69,8 +79,12 @@ fn linux_backports() {
         "full_store::",
         "interop::",
         "lifecycle::",
+        "memory::a_volume",
+        "memory::keys",
         "memory::secrets",
         "namespaces::a_number",
+        "nfs::",
+        "quiesce::",
         "snapshots::",
         "stores::a_second",
         "stores::a_store_with",
@@ -91,7 +105,13 @@ fn with_a_real_ublksrv() {
 
 #[test]
 fn little_memory() {
-    boot(&["--kernel", "stable", "--memory", "256", "--timeout", "600"], &["memory::heavy"]);
+    let host = Lab::on_disk();
+    host.run("truncate -s 402M disk");
+    let disk = host.path("disk").into_os_string().into_string().unwrap();
+    let small =
+        |kernel| ["--kernel", kernel, "--memory", "256", "--timeout", "600", "--disk", &disk];
+    boot(&small("stable"), &["memory::heavy", "swap::twenty"]);
+    boot(&small("backports"), &["swap::twenty"]);
 }
 
 /// Linux patches its own code whenever, say, fio makes a ring beside ours.

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::FileExt;
 
-use testkit::{contains, noise};
+use testkit::{Lab, contains, noise};
 
 use crate::{lab, lab_with_volume};
 
@@ -83,4 +83,37 @@ fn heavy_buffered_writing_does_not_deadlock() {
     assert!(writing.wait().unwrap().success());
     lab.run(writers);
     lab.run("umount mnt; e2fsck -fn disk; ublk-crypt close v");
+}
+
+/// Runs a script in a new control group with this much memory, and asserts that nothing was killed.
+fn within_limit(lab: &Lab, limit: &str, script: &str) {
+    lab.run(&format!(
+        "group=/sys/fs/cgroup/limited; echo +memory >${{group%/*}}/cgroup.subtree_control; mkdir $group
+         echo {limit} >$group/memory.max; (echo 0 >$group/cgroup.procs; {script})
+         grep -x 'oom_kill 0' $group/memory.events; await rmdir $group"
+    ));
+}
+
+#[test]
+#[ignore = "runs in the guest"]
+fn a_volume_in_a_small_control_group_borrows_no_buffers() {
+    let lab = lab();
+    lab.run("format image 64M");
+    within_limit(
+        &lab,
+        "64M",
+        r"mkfs.ext4 -q $(ublk-crypt open image v -d key); mount /dev/ublk-crypt/v mnt
+          server=/proc/$(ublk-crypt status v | sed -n 's/server pid: *//p')/status; peak() { awk '/VmHWM/ { print $2 }' $server; }
+          before=$(peak); for file in a b c; do dd if=/dev/zero of=mnt/$file bs=1M count=16 conv=fsync & done; wait
+          [ $(peak) -lt $((before + 2048)) ]; umount mnt; ublk-crypt close v",
+    );
+}
+
+#[test]
+#[ignore = "runs in the guest"]
+fn keys_are_derived_in_turn_when_memory_is_short() {
+    let lab = lab();
+    lab.run("format image 1M --pbkdf argon2id --pbkdf-memory 32768 --pbkdf-force-iterations 4");
+    let five = "for _ in {1..5}; do ublk-crypt open image --test-passphrase -d key & jobs+=($!); done; for job in ${jobs[@]}; do wait $job; done";
+    within_limit(&lab, "80M", five);
 }

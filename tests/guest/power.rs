@@ -42,6 +42,20 @@ fn a_cpu_goes_offline_while_its_request_waits_for_a_server() {
     );
 }
 
+#[test]
+#[ignore = "runs in the guest"]
+fn a_cpu_that_comes_back_is_used_by_a_server_that_started_without_it() {
+    for (options, cpus) in [("", "0-1\n0-1"), ("--queues 2", "0\n0-1")] {
+        let lab = lab_with_volume("1M", options);
+        lab.run("online=/sys/devices/system/cpu/cpu1/online; echo 0 >$online; trap 'echo 1 >$online' EXIT; ublk-crypt refresh v");
+        let server = lab.pid("v", "server");
+        let masks = format!(
+            "grep -l queue- /proc/{server}/task/*/status | xargs grep -h Cpus_allowed_list | cut -f2 | sort"
+        );
+        assert_eq!(lab.run(&masks), cpus);
+    }
+}
+
 /// With the package installed, and a volume mounted on /data.
 pub fn systemd_sleeps_while_a_service_waits_for_its_writes(lab: &Lab) {
     admin(

@@ -90,3 +90,18 @@ fn the_manual_backs_up_and_restores() {
     let both = lab.run("mount /dev/ublk-crypt/data mnt; cat report.txt mnt/report.txt; umount mnt");
     assert_eq!(both, "monday\nmonday");
 }
+
+#[test]
+#[ignore = "runs in the guest"]
+fn files_that_were_only_cached_are_in_the_copy_wherever_they_are_mounted() {
+    lab_with_volume("40M", "").run(
+        r#"printf 'label: gpt\n,16M\n,16M\n' | sfdisk -q disk; disk=$(realpath disk); await test -b ${disk}p2
+        dmsetup create logical --table "0 32768 linear ${disk}p2 0"; dmsetup mknodes; mkdir above
+        mkfs.ext4 -q ${disk}p1; mkfs.ext4 -q /dev/mapper/logical; mount ${disk}p1 mnt
+        unshare -m sh -c 'mount /dev/mapper/logical above; echo cached >above/file; touch written; exec sleep 600' &
+        await test -e written; echo cached >mnt/file; ublk-crypt snapshot v copy
+        kill $!; umount mnt; await dmsetup remove logical
+        copy=$(realpath $(ublk-crypt open copy w -d key))
+        for part in p1 p2; do mount $copy$part mnt; grep cached mnt/file; umount mnt; done"#,
+    );
+}

@@ -1,6 +1,10 @@
 //! What a volume takes from the store under it.
 
-use testkit::{Client, noise};
+use std::fs::File;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+
+use memmap2::MmapMut;
+use testkit::{Client, eventually, noise};
 
 use crate::{lab, lab_with_volume};
 
@@ -64,4 +68,31 @@ fn an_image_on_smb_is_served_directly_and_claimed_despite_mandatory_locks() {
     lab.run("cmp data /dev/ublk-crypt/v; ublk-crypt close v; ublk-crypt open mnt/image v -d key --vhost-user socket");
     assert_eq!(Client::new(&lab.path("socket")).read(0, 1 << 20), Some(lab.read("data")));
     lab.run("ublk-crypt close v; umount mnt");
+}
+
+#[test]
+#[ignore = "runs in the guest"]
+fn a_slow_discard_holds_up_no_other_request() {
+    let lab = lab();
+    let path = lab.run(
+        r#"format image 8M; loop=$(losetup -f --show image); modprobe dm_delay
+        dmsetup create slow --table "0 20480 delay $loop 0 0 $loop 0 5000 $loop 0 0"; dmsetup mknodes
+        ublk-crypt open /dev/mapper/slow v -d key --allow-discards --cpus 0"#,
+    );
+    // Unlike dd, this does not seek, which waits for a discard in the kernel.
+    let disk = File::options().read(true).custom_flags(nix::libc::O_DIRECT).open(&path).unwrap();
+    let mut discard = lab.command(&format!("blkdiscard -qf {path} 2>/dev/null")).spawn().unwrap();
+    let is_under_way = || lab.json("ublk-crypt stats v --json")["discard"]["in_flight"] == 1;
+    eventually("the discard has begun", || is_under_way().then_some(()));
+    disk.read_exact_at(&mut MmapMut::map_anon(4096).unwrap(), 0).unwrap();
+    assert!(is_under_way() && discard.wait().unwrap().success());
+    drop(disk);
+    lab.run("ublk-crypt close v; dmsetup remove slow; losetup -d $(losetup -nO NAME -j image)");
+}
+
+#[test]
+#[ignore = "runs in the guest"]
+fn an_image_on_9p_opens() {
+    let lab = lab();
+    lab.run("format image 1M; cp image /run/exchange; ublk-crypt open /run/exchange/image v -d key; ublk-crypt close v");
 }

@@ -2,6 +2,7 @@
 
 mod generator;
 mod limits;
+mod stacks;
 mod unattended;
 
 use testkit::Lab;
@@ -47,12 +48,14 @@ fn inside_boots_with_volumes() {
         generator::agrees_with_systemds(&lab);
         configure(&lab);
         unattended::configure(&lab);
+        stacks::leave_bcache_for_the_reboot(&lab);
         restart("systemctl reboot");
     }
     admin(
         &lab,
         "findmnt /data; findmnt /data/inner; test -S /run/vm.sock; ublk-crypt status credential; fails ublk-crypt status asked",
     );
+    stacks::check_bcache(&lab);
     unattended::check(&lab);
     crate::power::systemd_sleeps_while_a_service_waits_for_its_writes(&lab);
     limits::slow_a_vm_down(&lab);
@@ -81,6 +84,8 @@ fn inside_boots_with_volumes() {
             package().display()
         ),
     );
+    stacks::a_unit_takes_over_from_a_hand_and_outlasts_its_line(&lab);
+    stacks::leave_for_the_power_off(&lab);
     // A unit stands in for a login: stopping it kills all that it started.
     admin(
         &lab,
@@ -151,11 +156,11 @@ TAB
 #[test]
 #[ignore = "runs in the guest"]
 fn inside_finds_them_clean_under_dm_crypt() {
-    lab().run(
+    let volumes =
         "check() { dumpe2fs -h /dev/mapper/$1 >super; fails grep needs_recovery super; e2fsck -fn /dev/mapper/$1
                    mkdir $1; mount -o ro /dev/mapper/$1 $1; grep unsynced $1/last-words; }
          cryptsetup open /dev/vdb data -d key; check data
          cryptsetup open -r data/by-hand.img by-hand -d key; check by-hand
-         cryptsetup open -r 'data/in ner.img' inner -d key --header data/inner.header; check inner",
-    );
+         cryptsetup open -r 'data/in ner.img' inner -d key --header data/inner.header; check inner";
+    lab().run(&format!("{volumes}; {}", stacks::check_after_the_power_off()));
 }

@@ -22,11 +22,12 @@ pub fn configure(lab: &Lab) {
     admin(
         lab,
         r#"cp person /etc; cp key /srv; cd /srv
-        for name in tpm pin clevis sealed stick; do format $name.img 4M; done
+        for name in tpm pin twin clevis sealed stick; do format $name.img 4M; done
         mkdir shared; (cd shared; printf shared >key; format ../one.img 1M; format ../two.img 1M; printf own >key; format ../guest.img 1M)
 
         enroll() { systemd-cryptenroll --unlock-key-file key --tpm2-device=auto "$@"; }
         enroll --tpm2-pcrs=7 tpm.img; NEWPIN=1234 enroll --tpm2-pcrs= --tpm2-with-pin=yes pin.img
+        NEWPIN=1234 enroll --tpm2-pcrs=7 --tpm2-with-pin=yes twin.img
         mkdir files; echo kept >files/note; mkfs.ext2 -q -b 4096 -d files plain 4M; ublk-crypt import -q plain tpm.img
 
         systemctl enable --now tangd.socket
@@ -45,6 +46,7 @@ pub fn configure(lab: &Lab) {
         cat >>/etc/ublk-crypt/crypttab <<TAB
 tpm /srv/tpm.img none luks,x-initrd.attach,x-systemd.makefs,timeout=15min
 pin /srv/pin.img none noauto,tpm2-device=/dev/tpmrm0
+twin /srv/twin.img none noauto
 clevis UUID=$(cryptsetup luksUUID clevis.img) none _netdev,timeout=15min,x-systemd.device-timeout=0
 sealed /srv/sealed.img none timeout=15min
 stick /srv/stick.img /key:LABEL=keys timeout=15min,x-systemd.device-timeout=0
@@ -68,8 +70,11 @@ pub fn check(lab: &Lab) {
 
     run("pin='systemd-tpm2 PIN for disk pin'
          systemctl start --no-block ublk-crypt@pin; await question \"$pin\"; systemctl stop ublk-crypt@pin; await fails question \"$pin\"
-         systemctl start --no-block ublk-crypt@pin; await question \"$pin\"; first=$(question \"$pin\"); answer \"$pin\" 4321
-         await test ! -e $first; await question \"$pin\"; answer \"$pin\" 1234; await systemctl is-active ublk-crypt@pin");
+         tpm2_dictionarylockout --clear-lockout; systemctl start --no-block ublk-crypt@{pin,twin}
+         await question 'systemd-tpm2 PIN for disk twin'; await question \"$pin\"; first=$(question \"$pin\"); answer \"$pin\" 4321
+         await test ! -e $first; await question \"$pin\"; answer \"$pin\" 1234
+         for name in pin twin; do await systemctl is-active ublk-crypt@$name; done
+         tpm2_getcap properties-variable | grep 'LOCKOUT_COUNTER: 0x1$'");
 
     // Another boot chain, and no tang server.
     run("tpm2_pcrextend 7:sha256=$(sha256sum <key | cut -c-64); systemctl stop tangd.socket ublk-crypt@{tpm,clevis}
@@ -77,6 +82,13 @@ pub fn check(lab: &Lab) {
          await question 'passphrase for disk tpm'; await question 'passphrase for disk clevis'
          answer 'passphrase for disk tpm' 'correct horse'
          for name in tpm clevis; do await systemctl is-active ublk-crypt@$name; done; keyctl clear @u");
+
+    // Each cause is named in one line, and the passphrase follows.
+    run("with_pin() { printf '%s\\n' $2 'correct horse' | ublk-crypt open /srv/$1.img --test-passphrase --token-id 0 2>said; }
+         says() { grep \"$1\" said && [ $(wc -l <said) = 1 ] || cat said /absent; }
+         with_pin twin 1234; says 'a PCR has changed'
+         tpm2_dictionarylockout --setup-parameters --max-tries=2; with_pin pin 4321; says 'locked out'
+         with_pin pin ''; says 'locked out'");
 }
 
 fn commands_use_tokens(run: &dyn Fn(&str) -> String) {
