@@ -41,7 +41,7 @@ pub fn leave_for_the_power_off(lab: &Lab) {
         mdadm --create --run --assume-clean --level=1 --raid-devices=2 --bitmap=none /dev/md0 /dev/ublk-crypt/{left,right}
         vgcreate group /dev/ublk-crypt/physical; lvcreate -y -n files -L 8M group; systemctl mask --runtime blk-availability
         for device in /dev/md0 /dev/group/files $(losetup -f --show /dev/ublk-crypt/looped); do
-            mkfs.ext4 -q $device; folder=$(mktemp -d -p /run); mount $device $folder; echo unsynced >$folder/last-words
+            mkfs.ext4 -q -b 4096 $device; folder=$(mktemp -d -p /run); mount $device $folder; echo unsynced >$folder/last-words
         done
         truncate -s 1M $folder/file; losetup -f $folder/file; date +%s >stopped-at"#,
     );
