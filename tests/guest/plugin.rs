@@ -174,7 +174,7 @@ fn a_killed_create_leaves_a_whole_volume_or_none() {
         create("crash", json!({ "size": "16M" })).unwrap();
         lab.run(&format!("touch {}/file", mount("crash", "a")));
         by_id("Unmount", "crash", "a").and(by_id("Remove", "crash", "")).unwrap();
-        assert_eq!(lab.run("ls -A volumes run"), "run:\n\nvolumes:");
+        assert_eq!(lab.run("ls -A -I .keyslot-memory volumes run"), "run:\n\nvolumes:");
         killed
     });
 }

@@ -25,6 +25,12 @@ fn only_a_volume_that_holds_swap_has_a_standby_and_refuses_to_suspend() {
     let lab = lab_with_volume("48M", "");
     let servers =
         |count: u32| lab.run(&format!("await test $(pgrep -cf 'ublk-crypt [s]erver') = {count}"));
+    // Real-time threads may use the memory that the kernel keeps free.
+    let await_scheduler = |class: &str| {
+        let classes =
+            "ps -Lo cls= -p $(pgrep -d, -f 'ublk-crypt (keeper|server) [v]$') | sort -u | xargs";
+        eventually(class, || (lab.run(classes) == class).then_some(()));
+    };
     lab.run(
         "mkfs.ext4 -q disk; mount disk mnt; format mnt/image 8M; ublk-crypt open mnt/image inner -d key
          dd if=/dev/zero of=mnt/swap bs=1M count=8; chmod 600 mnt/swap; mkswap mnt/swap; mkswap /dev/ublk-crypt/inner",
@@ -33,6 +39,7 @@ fn only_a_volume_that_holds_swap_has_a_standby_and_refuses_to_suspend() {
         [("mnt/swap", None, 3), ("/dev/ublk-crypt/inner", Some(true), 4)]
     {
         servers(2);
+        await_scheduler("TS");
         lab.run(&format!("swapon {area}"));
         await_standby(&lab, "v", true.into());
         await_standby(&lab, "inner", inner_standby.into());
@@ -41,6 +48,7 @@ fn only_a_volume_that_holds_swap_has_a_standby_and_refuses_to_suspend() {
         lab.run("ublk-crypt refresh v");
         await_standby(&lab, "v", true.into());
         servers(count);
+        await_scheduler("RR");
         if inner_standby.is_some() {
             lab.refuses("ublk-crypt close inner", 5, "swapoff");
         }

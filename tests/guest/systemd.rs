@@ -73,7 +73,9 @@ fn inside_boots_with_volumes() {
         &lab,
         r#"systemctl start --no-block ublk-crypt@asked; await sh -c 'grep Socket= /run/systemd/ask-password/ask.*'
         /usr/lib/systemd/systemd-reply-password 1 "$(sed -n 's/^Socket=//p' /run/systemd/ask-password/ask.*)" <key
-        await systemctl is-active ublk-crypt@asked; systemctl stop ublk-crypt@asked; test ! -e /dev/ublk-crypt/asked"#,
+        await systemctl is-active ublk-crypt@asked
+        # A disk that systemd sees only now starts its unit again, which would cancel the stop.
+        await systemctl is-active /dev/ublk-crypt/asked; systemctl stop ublk-crypt@asked; test ! -e /dev/ublk-crypt/asked"#,
     );
     admin(
         &lab,

@@ -95,13 +95,28 @@ pub fn share_one_heap() {
 
 /// Gives this thread, but none that it starts, the lowest real-time priority, or takes it away.
 pub fn set_realtime(realtime: bool) -> nix::Result<()> {
-    let policy =
-        if realtime { libc::SCHED_FIFO } else { libc::SCHED_OTHER } | libc::SCHED_RESET_ON_FORK;
+    let policy = if realtime { libc::SCHED_FIFO } else { libc::SCHED_OTHER };
+    set_scheduler(0, policy | libc::SCHED_RESET_ON_FORK, realtime.into())
+}
+
+/// The same for all of a process's threads, and for those that they start. They take turns on a CPU.
+/// Some control groups forbid it, and then nothing changes.
+pub fn set_realtime_of_process(pid: u32, realtime: bool) {
+    let policy = if realtime { libc::SCHED_RR } else { libc::SCHED_OTHER };
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    for thread in threads.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+        _ = set_scheduler(thread, policy, realtime.into());
+    }
+}
+
+fn set_scheduler(
+    thread: libc::pid_t,
+    policy: libc::c_int,
+    priority: libc::c_int,
+) -> nix::Result<()> {
+    let parameter = libc::sched_param { sched_priority: priority };
     // SAFETY: the call only reads its parameter.
-    Errno::result(unsafe {
-        libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority: realtime.into() })
-    })
-    .map(drop)
+    Errno::result(unsafe { libc::sched_setscheduler(thread, policy, &parameter) }).map(drop)
 }
 
 pub fn sleeps_of_this_thread() -> u64 {

@@ -44,6 +44,8 @@ pub struct State {
     pub quiesced: AtomicBool,
     /// Another program has been found to have written to the data.
     pub foreign_write: AtomicBool,
+    /// The kernel swaps to the volume, so the keeper decides its threads' priority.
+    pub holds_swap: AtomicBool,
     pub threads: [Counters; MAX_THREADS],
 }
 

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signalfd::SignalFd;
 
 use super::control::{Control, Payload};
+use super::memory_reserve;
 use super::monitor::{self, Monitor};
 use super::open_volume::OpenVolume;
 use super::servers::{self, Servers};
@@ -119,6 +120,7 @@ impl Keeper {
                     action => self.act(action),
                 }
             }
+            memory_reserve::grant(&self.held.volume.shared, &self.held.servers);
             actions = machine.handle(self.next_event());
         }
     }
@@ -307,6 +309,11 @@ impl Keeper {
             Done::Activation(outcome) => self.held.servers.activated(outcome, &mut self.clients)?,
             Done::Inspection(seen, findings) => {
                 volume.pinned = seen.pinned;
+                memory_reserve::follow_swap(
+                    findings.holds_swap,
+                    &volume.shared,
+                    &self.held.servers,
+                );
                 let (record, seen_record) = (&mut volume.record, seen.record);
                 if (&record.uuid, &record.location.device)
                     != (&seen_record.uuid, &seen_record.location.device)

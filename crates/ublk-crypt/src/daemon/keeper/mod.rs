@@ -7,6 +7,7 @@
 mod control;
 mod event_loop;
 mod inspect;
+mod memory_reserve;
 mod monitor;
 mod open_volume;
 mod servers;

@@ -111,6 +111,14 @@ impl Servers {
         self.current.is_none() && self.successor.is_none()
     }
 
+    /// Each one's process id, and whether it is still preparing while another serves.
+    pub fn processes(&self) -> impl Iterator<Item = (u32, bool)> {
+        let successor = self.successor.iter().map(|Successor { server, stage, .. }| {
+            (server.process.pid, matches!(stage, Stage::Preparing) && self.current.is_some())
+        });
+        self.current().map(|server| (server.process.pid, false)).into_iter().chain(successor)
+    }
+
     /// How long the server has been finishing its requests.
     pub fn stopping_for(&self) -> Option<Duration> {
         Some(self.current.as_ref()?.stopping_since?.elapsed())

@@ -133,6 +133,9 @@ impl Worker<'_, '_> {
 
     #[cold]
     fn update_priority(&mut self) {
+        if self.queue.shared().holds_swap.load(Relaxed) {
+            return;
+        }
         // Some control groups forbid it, and it only saves time.
         self.config.may_be_realtime =
             self.config.may_be_realtime && set_realtime(self.lone_requests.prevail()).is_ok();
