@@ -103,8 +103,9 @@ fn with_a_real_ublksrv() {
     }
 }
 
+/// Tests start in the order of their names, and this short one should not hold up the long ones.
 #[test]
-fn little_memory() {
+fn with_little_memory() {
     let host = Lab::on_disk();
     host.run("truncate -s 402M disk");
     let disk = host.path("disk").into_os_string().into_string().unwrap();

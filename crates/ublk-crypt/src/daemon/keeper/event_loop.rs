@@ -75,6 +75,7 @@ pub struct Keeper {
     /// A write-back is judging whether there is a client, so none may be let in.
     judging_use: bool,
     client_stopped: bool,
+    halted: bool,
     written_back: Option<WrittenBack>,
     /// Clients had errors before the volume began to close, so lost writes are no news.
     had_errors: Option<bool>,
@@ -103,6 +104,7 @@ impl Keeper {
             next_sample: Some(Instant::now()),
             judging_use: false,
             client_stopped: false,
+            halted: false,
             written_back: None,
             had_errors: None,
         }
@@ -366,6 +368,11 @@ impl Keeper {
             // A close that was called off must not keep the disk from being mounted.
             if self.held.volume.record.phase != Phase::Closing && !self.judging_use {
                 (self.written_back, self.had_errors) = (None, None);
+            }
+            // A server that finds the claim lost halts the volume, and an inspection then says why.
+            let halted = self.held.volume.shared.halted.load(Relaxed);
+            if std::mem::replace(&mut self.halted, halted) != halted {
+                return Event::StoreChanged;
             }
             self.catch_up_with_client();
             if self.events.is_empty() && self.wait().is_err() {

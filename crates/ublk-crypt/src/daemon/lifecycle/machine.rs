@@ -160,8 +160,6 @@ impl Machine {
             Event::Prepared => self.supervisor.prepared(),
             Event::Activated => {
                 self.supervisor.activated();
-                // The server may have found the claim lost.
-                self.store_changed = true;
                 match self.step() {
                     Some(Step::Starting(Purpose::Open)) => self.run_as_turn(Task::FinishOpening),
                     Some(Step::Starting(_)) => {
