@@ -157,10 +157,6 @@ What it writes is not encrypted. For a backup, use `snapshot`, or `cp` a closed 
     /// Write man pages and shell completions
     #[command(hide = true)]
     Manuals { directory: PathBuf },
-    #[command(hide = true)]
-    Keeper { name: String },
-    #[command(hide = true)]
-    Server { name: String },
 }
 
 #[test]

@@ -24,8 +24,14 @@ pub fn main() -> ExitCode {
 }
 
 fn run(arguments: Vec<OsString>) -> Result<()> {
-    if arguments.get(1).is_some_and(|action| cryptsetup::has_action(action)) {
-        match cryptsetup::run(&arguments[1..])? {}
+    match &arguments[..] {
+        // These lock their heap into memory, and the parser would leave 300 KiB in it.
+        [_, role, _name] if role == "keeper" => return Ok(keeper::main()?),
+        [_, role, _name] if role == "server" => return Ok(server::main()?),
+        [_, action, ..] if cryptsetup::has_action(action) => {
+            match cryptsetup::run(&arguments[1..])? {}
+        }
+        _ => {}
     }
     let launched = arguments.iter().any(|word| word == "--eventfd");
     // ublksrv closes our standard error.
@@ -55,8 +61,6 @@ fn dispatch(command: Command) -> Result<()> {
         Command::Attach { name, crypttab } => boot::attach(&name, &crypttab),
         Command::Generator { directory, crypttab, .. } => boot::generate(&directory, &crypttab),
         Command::Manuals { directory } => write_manuals(&directory),
-        Command::Keeper { .. } => Ok(keeper::main()?),
-        Command::Server { .. } => Ok(server::main()?),
     }
 }
 
