@@ -98,15 +98,20 @@ fn within_limit(lab: &Lab, limit: &str, script: &str) {
 #[ignore = "runs in the guest"]
 fn a_volume_in_a_small_control_group_borrows_no_buffers() {
     let lab = lab();
-    lab.run("format image 64M");
+    // Only a store with latency makes a volume borrow.
+    lab.run(
+        r#"format image 64M; modprobe dm_delay
+        dmsetup create slow --table "0 135168 delay $(losetup -f --show image) 0 20"; dmsetup mknodes"#,
+    );
     within_limit(
         &lab,
         "64M",
-        r"mkfs.ext4 -q $(ublk-crypt open image v -d key); mount /dev/ublk-crypt/v mnt
+        r"mkfs.ext4 -q $(ublk-crypt open /dev/mapper/slow v -d key); mount /dev/ublk-crypt/v mnt
           server=/proc/$(ublk-crypt status v | sed -n 's/server pid: *//p')/status; peak() { awk '/VmHWM/ { print $2 }' $server; }
           before=$(peak); for file in a b c; do dd if=/dev/zero of=mnt/$file bs=1M count=16 conv=fsync & done; wait
           [ $(peak) -lt $((before + 2048)) ]; umount mnt; ublk-crypt close v",
     );
+    lab.run("dmsetup remove slow; losetup -d $(losetup -nO NAME -j image)");
 }
 
 #[test]

@@ -81,7 +81,9 @@ fn a_slow_discard_holds_up_no_other_request() {
     );
     // Unlike dd, this does not seek, which waits for a discard in the kernel.
     let disk = File::options().read(true).custom_flags(nix::libc::O_DIRECT).open(&path).unwrap();
-    let mut discard = lab.command(&format!("blkdiscard -qf {path} 2>/dev/null")).spawn().unwrap();
+    // A long one would be handed to the second thread.
+    let short = format!("blkdiscard -qf -o 1M -l 4K {path} 2>/dev/null");
+    let mut discard = lab.command(&short).spawn().unwrap();
     let is_under_way = || lab.json("ublk-crypt stats v --json")["discard"]["in_flight"] == 1;
     eventually("the discard has begun", || is_under_way().then_some(()));
     disk.read_exact_at(&mut MmapMut::map_anon(4096).unwrap(), 0).unwrap();
