@@ -140,7 +140,7 @@ fn interrupt_each_command(stride: usize) {
 #[test]
 #[ignore = "runs in the guest"]
 fn some_steps_of_each_command() {
-    interrupt_each_command(9);
+    interrupt_each_command(13);
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! Tests against real kernels, in the guest of `scripts/guest`.
 //!
 //! The tests in this file boot a guest, and run this same program inside it on the ignored tests of
-//! some modules. So those share a boot, and never run on the host.
+//! some modules. So those share a boot, and never run on the host. Tests start in the order of their
+//! names, so short ones are named to come after `systemd`, the last of the long ones.
 
 mod containers;
 mod csi;
@@ -12,7 +13,6 @@ mod interruptions;
 mod launcher;
 mod lifecycle;
 mod memory;
-mod migration;
 mod namespaces;
 mod nfs;
 mod plugin;
@@ -28,6 +28,7 @@ mod swap;
 mod systemd;
 mod ublksrv;
 mod virtual_machine;
+mod vm_migration;
 
 use std::ffi::OsStr;
 use std::path::Path;
@@ -103,7 +104,6 @@ fn with_a_real_ublksrv() {
     }
 }
 
-/// Tests start in the order of their names, and this short one should not hold up the long ones.
 #[test]
 fn with_little_memory() {
     let host = Lab::on_disk();
