@@ -104,6 +104,18 @@ pub(super) fn despite_shortage<T>(mut command: impl FnMut() -> nix::Result<T>) -
     retry_for(Duration::MAX, attempt).expect("there is no limit")
 }
 
+/// Returns only once the kernel has stopped running `command`, even if that was abandoned. It gets a
+/// thread of its own, since a thread does not end before its io_uring workers do.
+pub(super) fn outlasting(command: impl Fn() -> nix::Result<()> + Sync) -> nix::Result<()> {
+    std::thread::scope(|scope| {
+        // The stack is small because a keeper's memory is locked.
+        let spawn =
+            || std::thread::Builder::new().stack_size(64 << 10).spawn_scoped(scope, &command);
+        let thread = despite_shortage(|| spawn().map_err(|_| Errno::EAGAIN))?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
 unsafe fn run(
     op: u32,
     command: ublksrv_ctrl_cmd,

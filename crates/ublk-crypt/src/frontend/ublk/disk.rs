@@ -12,7 +12,7 @@ use libublk_rs_sys as ublk;
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::control::{ANY_ID, despite_shortage, driver_features, exchange, order};
+use super::control::{ANY_ID, despite_shortage, driver_features, exchange, order, outlasting};
 use super::shape::Shape;
 use crate::error::IoContext;
 use crate::frontend::error::{Error, Result};
@@ -182,8 +182,11 @@ impl Disk {
         // need too. If the server died then, the disk would stay for good. They skip the scan if they
         // cannot open the disk. Where no filter can be had, the disk is still worth starting.
         let scans = self.features & u64::from(ublk::UBLK_F_NO_AUTO_PART_SCAN) == 0;
-        let _filter = (scans && !self.without_recovery).then(refuse_to_read_block_devices);
-        match self.order_for(ublk::UBLK_U_CMD_START_DEV, server) {
+        let filter = (scans && !self.without_recovery).then(refuse_to_read_block_devices);
+        let start = || self.order_for(ublk::UBLK_U_CMD_START_DEV, server);
+        // A command that is abandoned for a dead server may still reach the scan.
+        let outcome = if let Some(Ok(_)) = &filter { outlasting(start) } else { start() };
+        match outcome {
             Err(Errno::EINVAL) if has_own_pid_namespace() => Err(io::Error::other(
                 "Linux 6.17 and 6.18 cannot start a ublk disk from a PID namespace; share the \
                  host's (--pid=host)",
