@@ -13,7 +13,7 @@ use testkit::{Lab, eventually, noise};
 
 use crate::{is_old_kernel, lab};
 
-const STEPS: &str = "sendmsg,io_uring_setup,ioctl,fsync,fdatasync,execve,pidfd_send_signal";
+const STEPS: &str = "sendmsg,io_uring_setup,bpf,ioctl,fsync,fdatasync,execve,pidfd_send_signal";
 const OPEN: &str = "ublk-crypt open /dev/mapper/slow v -d key";
 const COMMANDS: [&str; 4] =
     [OPEN, "ublk-crypt close v", "ublk-crypt refresh v", "ublk-crypt resume v -d key"];
@@ -50,8 +50,9 @@ fn kill_all(victims: &[&str]) -> usize {
     pids.into_iter().filter(|&pid| kill(pid, Signal::SIGKILL).is_ok()).count()
 }
 
-/// Returns whether the command succeeded, or `None` if it has fewer steps and met no kill.
-fn interrupt(lab: &Lab, command: &str, victims: &[&str], step: usize) -> Option<bool> {
+/// Kills at a step, counted from the first call of `first`. Returns whether the command succeeded, or
+/// `None` if it has fewer steps and met no kill.
+fn interrupt(lab: &Lab, command: &str, victims: &[&str], first: &str, step: usize) -> Option<bool> {
     let running = ["keeper", "server"].into_iter().flat_map(processes);
     let attach: String = running.map(|pid| format!("-p {pid} ")).collect();
     let script = format!(
@@ -63,8 +64,7 @@ fn interrupt(lab: &Lab, command: &str, victims: &[&str], step: usize) -> Option<
     let mut steps = trace
         .take_while(|line| !line.contains("the-end\"]"))
         .filter(|line| line.contains("(DELAYED)"));
-    // Before the first message, there is no process to kill.
-    let mut steps = steps.by_ref().skip_while(|line| !line.contains("sendmsg"));
+    let mut steps = steps.by_ref().skip_while(|line| !line.contains(first));
     let was_reached = steps.nth(step).map(|_| kill_all(victims)).is_some();
     strace.kill().and(strace.wait()).unwrap();
     let code = eventually("the command ends", || {
@@ -122,7 +122,8 @@ fn interrupt_each_command(stride: usize) {
             } else if command.contains("resume") {
                 lab.run("ublk-crypt suspend v");
             }
-            let outcome = interrupt(&lab, command, victims, step);
+            // Before the first message, there is no process to kill.
+            let outcome = interrupt(&lab, command, victims, "sendmsg", step);
             if outcome == Some(false) && command == OPEN {
                 assert_nothing_is_left(&lab);
             }
@@ -174,6 +175,49 @@ fn a_kill_while_partitions_are_scanned_for_leaves_a_working_disk_or_none() {
         }
         bring_back(&lab);
         lab.run("ublk-crypt close v");
+    }
+    remove_slow_store(&lab);
+}
+
+/// Old kernels scan for partitions as the disk starts, unless a device filter is there until the end.
+#[test]
+#[ignore = "runs in the guest"]
+fn the_servers_death_just_as_its_disk_starts_leaves_nothing() {
+    let lab = lab_with_slow_store(20);
+    for _ in 0..12 {
+        // Two calls make the filter, and the third makes the ring for the command that starts the disk.
+        if interrupt(&lab, OPEN, &["server"], "bpf", 2).expect("there is a filter") {
+            bring_back(&lab);
+            lab.run("ublk-crypt close v");
+        }
+        assert_nothing_is_left(&lab);
+    }
+    remove_slow_store(&lab);
+}
+
+#[test]
+#[ignore = "runs in the guest"]
+fn close_without_a_keeper_ends_if_the_server_dies_under_its_flush() {
+    let lab = lab_with_slow_store(0);
+    for is_reopened in [true, false] {
+        lab.run(OPEN);
+        lab.kill("v", "keeper");
+        lab.run("dmsetup suspend --nolockfs --noflush slow");
+        // A pipe, since whoever waits for the output must not be held up either.
+        let mut close = lab.command("ublk-crypt close v 2>&1 | cat >said").spawn().unwrap();
+        lab.run("await sh -c 'cat /proc/[0-9]*/task/*/stack | grep blkdev_fsync'");
+        assert_eq!(kill_all(&["server"]), 1);
+        lab.run("dmsetup resume slow");
+        assert!(!eventually("`close` ends", || close.try_wait().unwrap()).success());
+        lab.run("grep 'has no server' said");
+        if is_reopened {
+            bring_back(&lab);
+            lab.run("ublk-crypt close v");
+        } else {
+            lab.outcome("ublk-crypt close --force v");
+        }
+        assert_nothing_is_left(&lab);
+        lab.run("await fails pgrep -f '^ublk-crypt close'");
     }
     remove_slow_store(&lab);
 }

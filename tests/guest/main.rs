@@ -42,6 +42,7 @@ const GUEST: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/guest");
 const ON_EVERY_KERNEL: &[&str] = &[
     "interop::fio",
     "interruptions::a_kill",
+    "interruptions::close_without",
     "interruptions::some_steps",
     "launcher::a_device",
     "launcher::without_recovery",
@@ -62,6 +63,7 @@ const ON_EVERY_KERNEL: &[&str] = &[
 fn linux_6_12() {
     let own = [
         "failing_stores::",
+        "interruptions::the_servers_death",
         "launcher::",
         "namespaces::without",
         "recovery::",

@@ -5,15 +5,15 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Mutex;
-use std::thread;
 use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::sched::{CloneFlags, clone};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid, waitpid};
 use nix::unistd::{SysconfVar, sysconf};
 use rustix::process::{
     Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open, pidfd_send_signal,
@@ -143,29 +143,30 @@ pub fn inherited_descriptor(number: i32) -> io::Result<OwnedFd> {
     Ok(descriptor)
 }
 
-/// Runs `call` on a thread that has no descriptor but `file`, or on this one if none can be had.
+/// Runs `call` in a process that has no descriptor but `file`, or on this thread if that fails. It
+/// shares our memory, so `call` must take no lock and must not allocate.
 ///
-/// A thread that waits for a disk cannot be killed. If it shared our descriptors, then a process that
-/// was killed meanwhile would keep its locks and sockets, and nobody could take its place.
-pub fn without_other_descriptors(file: &File, call: fn(&File) -> io::Result<()>) -> io::Result<()> {
-    let alone = || {
+/// A thread that waits for a disk cannot be killed. If it were one of ours, then this process could not
+/// end before the disk answered. If it had our locks and sockets, nobody could take our place.
+pub fn in_own_process(file: &File, call: fn(&File) -> io::Result<()>) -> io::Result<()> {
+    let (mut outcome, mut stack) = (None, vec![0; 64 << 10]);
+    let alone = Box::new(|| {
         let kept = file.as_raw_fd() as u32;
-        // SAFETY: the first call gives this thread a table of its own, so no other thread loses a
-        // descriptor. `call` captures nothing, and the thread ends when it returns.
+        // SAFETY: the process has a table of its own, so no other loses a descriptor. `call` captures
+        // nothing, and the process ends when it returns.
         unsafe {
-            let flags = libc::CLOSE_RANGE_UNSHARE;
-            if libc::syscall(libc::SYS_close_range, kept + 1, u32::MAX, flags) == 0 && kept > 3 {
-                libc::syscall(libc::SYS_close_range, 3, kept - 1, 0);
-            }
+            libc::syscall(libc::SYS_close_range, kept + 1, u32::MAX, 0);
+            kept.checked_sub(1).map(|below| libc::syscall(libc::SYS_close_range, 0, below, 0));
         }
-        call(file)
-    };
-    thread::scope(|scope| {
-        match thread::Builder::new().stack_size(64 << 10).spawn_scoped(scope, alone) {
-            Ok(thread) => thread.join().expect("the call does not panic"),
-            Err(_) => call(file),
-        }
-    })
+        outcome = Some(call(file));
+        0
+    });
+    // SAFETY: this thread sleeps until the process ends, which so has the closure, the stack and this
+    // thread's locals to itself. If we end first, the memory lasts as long as the process does.
+    let child =
+        unsafe { clone(alone, &mut stack, CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK, None) };
+    _ = child.and_then(|child| waitpid(child, Some(WaitPidFlag::__WALL)));
+    outcome.unwrap_or_else(|| call(file))
 }
 
 /// Keeps what our own parent left open, such as a pipe that it waits on, from reaching a daemon.
@@ -199,5 +200,17 @@ mod tests {
         let inherited = nix::unistd::dup(&own).unwrap().into_raw_fd();
         let _taken = inherited_descriptor(inherited).unwrap();
         assert!(inherited_descriptor(inherited).is_err());
+    }
+
+    #[test]
+    fn a_call_in_its_own_process_has_one_descriptor_and_returns_its_error() {
+        let outcome = in_own_process(&File::open("/dev/null").unwrap(), |file| {
+            // SAFETY: the call takes only integers, and changes nothing.
+            let is_open = |number| unsafe { libc::fcntl(number, libc::F_GETFD) } >= 0;
+            let is_alone = (0..1024).all(|number| is_open(number) == (number == file.as_raw_fd()));
+            let is_first_thread = nix::unistd::gettid() == nix::unistd::getpid();
+            if is_alone && is_first_thread { Err(Errno::EDOM.into()) } else { Ok(()) }
+        });
+        assert_eq!(outcome.unwrap_err().raw_os_error(), Some(libc::EDOM));
     }
 }

@@ -21,7 +21,7 @@ use crate::queue::SECTOR;
 use crate::sys::cpus::Cpus;
 use crate::sys::device_filter::refuse_to_read_block_devices;
 use crate::sys::file::scan_partitions;
-use crate::sys::process::{Process, has_own_pid_namespace, without_other_descriptors};
+use crate::sys::process::{Process, has_own_pid_namespace, in_own_process};
 use crate::sys::wait_until;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -200,7 +200,7 @@ impl Disk {
     pub fn tune_and_scan(&self) {
         let run = |path: &Path, write: bool, step| {
             let file = File::options().read(!write).write(write).open(path);
-            _ = file.and_then(|file| without_other_descriptors(&file, step));
+            _ = file.and_then(|file| in_own_process(&file, step));
         };
         let queue = PathBuf::from(format!("/sys/block/ublkb{}/queue", self.id));
         // A timeout fails nothing: it is how Linux 6.12 notices that a server died with a whole queue

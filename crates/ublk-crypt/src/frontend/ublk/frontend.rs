@@ -19,7 +19,7 @@ use crate::frontend::vhost_user::Clients;
 use crate::queue::Queue;
 use crate::sys::cpus::Cpus;
 use crate::sys::file::sync_block_device;
-use crate::sys::process::without_other_descriptors;
+use crate::sys::process::in_own_process;
 use crate::sys::retry_for;
 use crate::volume::State;
 
@@ -144,7 +144,7 @@ impl Frontend for Disk {
             Usage { force: true, .. } => File::open(&path).doing(path.display())?,
             Usage { wait_briefly, .. } => users::claim_if_unused(&path, wait_briefly)?,
         };
-        let failed = without_other_descriptors(&disk, sync_block_device).is_err();
+        let failed = in_own_process(&disk, sync_block_device).is_err();
         Ok(WrittenBack { failed, _claim: Some(disk) })
     }
 
